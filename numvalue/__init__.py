@@ -1,0 +1,51 @@
+"""Value-aware numbers for Hugging Face causal language models. `docs/reference.md` lists what is public."""
+
+from importlib import import_module
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from numvalue import data
+from numvalue.attach import attach, load
+from numvalue.errors import NumValueError
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.encoders import register_encoder
+from numvalue.modeling.model import NumValueForCausalLM
+from numvalue.modeling.values import NumberDigits
+from numvalue.numerals import Number, find_numbers
+from numvalue.tokenization.vocabulary import build_tokenizer
+
+if TYPE_CHECKING:
+    from numvalue.eval.runner import complete, evaluate
+    from numvalue.training.run import train
+
+__version__ = version("numvalue")
+__all__ = [
+    "NumValueConfig",
+    "NumValueError",
+    "NumValueForCausalLM",
+    "Number",
+    "NumberDigits",
+    "attach",
+    "build_tokenizer",
+    "complete",
+    "data",
+    "evaluate",
+    "find_numbers",
+    "load",
+    "register_encoder",
+    "train",
+]
+
+AutoConfig.register(NumValueConfig.model_type, NumValueConfig, exist_ok=True)
+AutoModelForCausalLM.register(NumValueConfig, NumValueForCausalLM, exist_ok=True)
+
+# Imported on first use: loading a checkpoint needs neither.
+_LAZY = {"complete": "eval.runner", "evaluate": "eval.runner", "train": "training.run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'numvalue' has no attribute {name!r}")
+    return getattr(import_module(f"numvalue.{_LAZY[name]}"), name)

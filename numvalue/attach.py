@@ -1,0 +1,187 @@
+"""`attach` and `load`: where tokenizer and model meet."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors import SafetensorError
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
+)
+
+from numvalue.errors import NumValueError
+from numvalue.modeling.backbone import no_logits, run_backbone
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.encoders import encoder_class
+from numvalue.modeling.model import NumValueForCausalLM
+from numvalue.modeling.values import spelling_table
+from numvalue.numerals import NUM_TOKEN
+from numvalue.tokenization.tokenizer import add_number_rule
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
+_RMS_SAMPLE = 4096  # tokens whose embeddings are measured
+
+
+def attach(
+    backbone: PreTrainedModel | str | os.PathLike[str],
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    *,
+    encoder: str = "gru",
+    encoder_size: int = 128,
+    encoder_options: dict[str, Any] | None = None,
+    emb_weight: float = 1.0,
+    proj_weight: float = 1.0,
+    rec_weight: float = 1.0,
+    max_digits: int = 1024,
+    max_integer_digits: int | None = None,
+    max_fraction_digits: int | None = None,
+    overflow: Literal["error", "fallback"] = "error",
+    **load_options: Any,
+) -> tuple[NumValueForCausalLM, PreTrainedTokenizerFast]:
+    """Make a causal LM aware of its numbers' values. `docs/reference.md` explains the options.
+
+    `backbone` is a model, or a folder or hub id that is loaded with `load_options` (`dtype`, `revision`, ...).
+    A model is wrapped, not copied, and its vocabulary grows by `<num>`. `tokenizer` is left as it was.
+    """
+    options: dict[str, Any] = {
+        "encoder": encoder,
+        "encoder_size": encoder_size,
+        "encoder_options": encoder_options,
+        "emb_weight": emb_weight,
+        "proj_weight": proj_weight,
+        "rec_weight": rec_weight,
+        "max_digits": max_digits,
+        "max_integer_digits": max_integer_digits,
+        "max_fraction_digits": max_fraction_digits,
+        "overflow": overflow,
+    }
+    encoder_class(NumValueConfig(**options))  # refuse bad options before anything is loaded or changed
+    if isinstance(backbone, str | os.PathLike):
+        source, backbone = backbone, load_model(backbone, **load_options)
+        tokenizer = load_tokenizer(source, **load_options) if tokenizer is None else tokenizer
+    elif load_options:
+        raise NumValueError(
+            f"attach has no option {', '.join(load_options)}. Loading options need a backbone given by name."
+        )
+    elif tokenizer is None:
+        raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
+    _check_backbone(backbone, tokenizer)
+
+    tokenizer, spellings = add_number_rule(tokenizer)
+    num_token_id = tokenizer.convert_tokens_to_ids(NUM_TOKEN)
+    measured = _measure(backbone, num_token_id)
+    _add_row(backbone, num_token_id)
+    table = spelling_table(spellings)
+    config = NumValueConfig(
+        text_config=backbone.config, num_token_id=num_token_id, spelling_shape=table.shape, **measured, **options
+    )
+    model = NumValueForCausalLM(config, backbone)
+    model.spellings.copy_(table)
+    model.generation_config = backbone.generation_config
+    model.train(backbone.training)
+    return model, tokenizer
+
+
+def load(source: str | os.PathLike[str], **options: Any) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The model and the tokenizer of a checkpoint, a run folder or a hub id. A plain causal LM loads too.
+
+    `options` (`dtype`, `device_map`, `revision`, `token`, ...) go to `from_pretrained`.
+    """
+    model, tokenizer = load_model(source, **options), load_tokenizer(source, **options)
+    if isinstance(model, NumValueForCausalLM) and model.config.num_token_id not in tokenizer.encode("1"):
+        raise NumValueError(
+            f"The tokenizer in {source} does not write {NUM_TOKEN}, so the model would see no values. "
+            "Save the tokenizer that attach returned, without adding that token again."
+        )
+    return model, tokenizer
+
+
+def load_model(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
+    with loading("model", source):
+        return AutoModelForCausalLM.from_pretrained(source, **{"trust_remote_code": False, **options})
+
+
+def load_tokenizer(source: str | os.PathLike[str], **options: Any) -> PreTrainedTokenizerBase:
+    shared = {name: options[name] for name in _HUB_OPTIONS if name in options}
+    with loading("tokenizer", source):
+        return AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False, **shared})
+
+
+@contextmanager
+def loading(what: str, source: str | os.PathLike[str]) -> Iterator[None]:
+    """Turn the failures of `from_pretrained` into one message."""
+    try:
+        yield
+    except NumValueError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        folder = Path(source)
+        if not folder.is_dir():
+            problem = "there is no such folder, and no such model could be fetched from the hub. Check the name"
+        elif what == "model" and (folder / "recipe.yaml").exists() and not (folder / "config.json").exists():
+            problem = f"its training has not finished. Go on with: numvalue train --out {source} --resume"
+        else:
+            problem = f"save one there with save_pretrained. transformers says: {str(error).splitlines()[0]}"
+        raise NumValueError(f"Cannot load a {what} from {source}: {problem.rstrip('.')}.") from error
+
+
+def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    if isinstance(backbone, NumValueForCausalLM):
+        raise NumValueError("This model has numvalue attached already. Use it as it is, or open it with load.")
+    if (
+        not isinstance(backbone, PreTrainedModel)
+        or not backbone.can_generate()
+        or backbone.config.is_encoder_decoder
+        or backbone.get_output_embeddings() is None
+    ):
+        raise NumValueError(f"{type(backbone).__name__} is not a causal LM. Load it with AutoModelForCausalLM.")
+    rows = len(backbone.get_input_embeddings().weight)
+    needed = sum(token != NUM_TOKEN for token in tokenizer.get_vocab())
+    if needed > rows:
+        raise NumValueError(
+            f"The tokenizer has {needed} tokens, but the backbone embeds {rows}. "
+            "Pass the backbone's own tokenizer, or call resize_token_embeddings first."
+        )
+
+
+@torch.no_grad()
+def _measure(backbone: PreTrainedModel, tokens: int) -> dict[str, Any]:
+    """The sizes that our parts must fit, read from what the backbone computes: some scale their embeddings."""
+    embedding = backbone.get_input_embeddings()
+    ids = torch.arange(0, tokens, max(1, tokens // _RMS_SAMPLE), device=embedding.weight.device)[None]
+    vectors = embedding(ids)
+    probe = ids[:, -2:]
+    nowhere = torch.zeros_like(probe, dtype=torch.bool)
+    states = run_backbone(backbone, probe, nowhere, vectors[:, -2:], no_logits, use_cache=False).states
+    return {
+        "embedding_size": vectors.shape[-1],
+        "embedding_rms": vectors.float().square().mean(-1).sqrt().mean().item(),
+        "state_size": states.shape[-1],
+    }
+
+
+@torch.no_grad()
+def _add_row(backbone: PreTrainedModel, token_id: int) -> None:
+    """Give `<num>` the mean of the other tokens' rows: its logit then never exceeds the best of theirs."""
+    if token_id >= len(backbone.get_input_embeddings().weight):
+        backbone.resize_token_embeddings(token_id + 1, mean_resizing=False)
+    head = backbone.get_output_embeddings()
+    for rows in (backbone.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
+        if rows is not None:
+            rows[token_id] = rows[:token_id].mean(0)

@@ -1,0 +1,7 @@
+"""Prompts with their completions: NUPA, and the user's own files."""
+
+from numvalue.data import nupa
+from numvalue.data.example import Example
+from numvalue.data.files import read
+
+__all__ = ["Example", "nupa", "read"]

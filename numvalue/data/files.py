@@ -1,0 +1,150 @@
+"""Read examples from JSON Lines, CSV and official NUPA files. Numbers keep their spelling."""
+
+import csv
+import io
+import json
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from numvalue.data.example import Example
+from numvalue.data.nupa.official import from_layout
+from numvalue.data.nupa.tasks import TASKS
+from numvalue.errors import NumValueError, shorten
+
+logger = logging.getLogger(__name__)
+
+Records = Iterator[tuple[str, Any]]  # each with its place in the file
+_DELIMITERS = ",;\t|"
+_OTHER_NAMES = "If yours have other names, set prompt_column and completion_column."
+
+
+def read(
+    path: str | os.PathLike[str], *, prompt_column: str = "prompt", completion_column: str = "completion"
+) -> list[Example]:
+    """Every example of a `.jsonl`, `.csv`, `.tsv` or `.json` file.
+
+    A `.json` file has the official NUPA layout, or is a list of records. A record may also have a `task`
+    and, with a NUPA task, a `length`.
+    """
+    path = Path(path)
+    columns = (prompt_column, completion_column)
+    suffix = path.suffix.lower()
+    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
+        raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
+    text = read_text(path)
+    if suffix != ".json":
+        records = _table(text, path, columns) if suffix in (".csv", ".tsv") else _lines(text, path)
+        examples = [_example(record, origin, columns) for origin, record in records]
+    elif isinstance(content := _parse(text, path, 1), dict):
+        examples = list(from_layout(content, path))
+    else:
+        listed = content if isinstance(content, list) else [content]
+        examples = [_example(each, f"{path}, record {number}", columns) for number, each in enumerate(listed, 1)]
+    if not examples:
+        raise NumValueError(f"{path} holds no examples. Add rows with a {columns[0]!r} and a {columns[1]!r}.")
+    return examples
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise NumValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise NumValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    """JSON that starts on `line` of its file, with numbers left as they are spelled."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        record = dict(pairs)
+        if len(record) < len(pairs):
+            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+            raise NumValueError(f"{path}, from line {line}: the key {shorten(key)} stands twice. Keep one.")
+        return record
+
+    try:
+        return json.loads(text, parse_float=str, parse_int=str, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise NumValueError(
+            f"{path}, line {line + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg}). Mend the "
+            "line. A .jsonl file has one whole object on each line, and a .json file has one value in all."
+        ) from None
+
+
+def _lines(text: str, path: Path) -> Records:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield f"{path}, line {number}", _parse(line, path, number)
+
+
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _table(text: str, path: Path, columns: tuple[str, str]) -> Records:
+    """The rows below the header, which is the first line that names both columns."""
+    lines = io.StringIO(text).readlines()
+    headers = (
+        (above, delimiter, header)
+        for above, line in enumerate(lines[:20])
+        for delimiter in _DELIMITERS
+        for header in csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
+        if {*map(_key, columns)} <= {*map(_key, header)}
+    )
+    above, delimiter, header = next(headers, (0, "", []))
+    if not header:
+        first = shorten(lines[0].strip() if lines else "", 80)
+        raise NumValueError(
+            f"{path}: no header names the columns {columns[0]!r} and {columns[1]!r}; line 1 is {first}. {_OTHER_NAMES}"
+        )
+    if "".join(lines[:above]).strip(f"{delimiter} \n"):
+        logger.warning("%s: the header is on line %d. What stands above it is not read as data.", path, above + 1)
+    for column in columns:
+        if [*map(_key, header)].count(_key(column)) > 1:
+            raise NumValueError(f"{path}, line {above + 1}: two columns are named {column!r}. Rename one.")
+
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    padded = f"{delimiter} " in lines[above]  # "a, b": the space is then layout, in the rows too
+    reader = csv.reader(lines[above + 1 :], delimiter=delimiter, skipinitialspace=padded, strict=True)
+    origin = f"{path}, line {above + 2}"
+    try:
+        for row in reader:
+            if "".join(row[len(header) :]).strip():
+                raise NumValueError(
+                    f"{origin}: {len(row)} fields, but the header has {len(header)}. "
+                    f"Put quotes around a field that holds {delimiter!r}."
+                )
+            if row == header:
+                logger.warning("%s repeats the header, and is not read as data.", origin)
+            elif "".join(row).strip():
+                yield origin, dict(zip(header, row, strict=False))
+            origin = f"{path}, line {above + 2 + reader.line_num}"
+    except csv.Error as error:
+        raise NumValueError(f"{origin}: not valid CSV ({error}). Close each quote, and double those inside.") from None
+
+
+def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
+    if not isinstance(record, dict):
+        raise NumValueError(f"{origin}: expected an object with the keys {columns[0]!r} and {columns[1]!r}.")
+    fields = {_key(name): value for name, value in record.items()}
+    texts = []
+    for column in columns:
+        if _key(column) not in fields:
+            raise NumValueError(f"{origin}: there is no {column!r}, only {', '.join(map(repr, record))}. {_OTHER_NAMES}")
+        value = record.get(column, fields[_key(column)])
+        if not isinstance(value, str) or not value.strip():
+            found = shorten(json.dumps(value))
+            raise NumValueError(f"{origin}: {column!r} is {found}. Give it a text or a number, or remove the row.")
+        texts.append(value)
+    task, length = fields.get("task"), str(fields.get("length")).strip()
+    task = task.strip() or None if isinstance(task, str) else None
+    if task in TASKS and not length.isdecimal():
+        raise NumValueError(f"{origin}: the NUPA task {task} needs a 'length' that is a whole number.")
+    return Example(*texts, task=task, length=int(length) if task in TASKS else None, origin=origin)

@@ -1,0 +1,99 @@
+"""NUPA items, in splits that can never overlap.
+
+A hash of the prompt decides its split. So no test or validation prompt occurs in any training stream,
+whatever the seeds and sizes are.
+"""
+
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
+from random import Random
+from typing import Literal, get_args
+
+from numvalue.data.example import Example
+from numvalue.data.nupa import notation
+from numvalue.data.nupa.answers import Sig, solve
+from numvalue.data.nupa.operands import draw_operands
+from numvalue.data.nupa.tasks import Task, select_tasks
+from numvalue.errors import NumValueError
+
+Split = Literal["train", "validation", "test"]
+
+MAX_LENGTH = 200
+_PATIENCE = 1000  # draws in a row without a new item, after which a length counts as exhausted
+
+
+def split_of(prompt: str) -> Split:
+    """Of all prompts, 10% are for testing and 5% for validation."""
+    slot = int.from_bytes(blake2b(prompt.encode(), digest_size=8).digest()) % 20
+    return "test" if slot < 2 else "validation" if slot == 2 else "train"
+
+
+def generate(
+    *,
+    tasks: str | Sequence[str] = "base",
+    min_length: int = 1,
+    max_length: int = 7,
+    per_length: int = 10,
+    split: Split = "test",
+    seed: int = 0,
+    sig: Sig = "official",
+) -> list[Example]:
+    """`per_length` distinct items for each task and length, or as many as the split has where that is fewer."""
+    check_options(min_length, max_length, sig)
+    if split not in get_args(Split):
+        raise NumValueError(f"split is {split!r}. Choose from: {', '.join(get_args(Split))}.")
+    if per_length < 1:
+        raise NumValueError(f"per_length is {per_length}. Ask for at least 1.")
+    examples: list[Example] = []
+    for task in select_tasks(tasks):
+        for size in range(min_length, max_length + 1):
+            rng = Random(f"{seed} {split} {task.name} {size}")
+            cell: dict[str, Example] = {}
+            misses = 0
+            while len(cell) < per_length and misses < _PATIENCE:
+                example = _draw(task, size, rng, split, sig)
+                misses += 1
+                if example and example.length == size and example.prompt not in cell:
+                    cell[example.prompt], misses = example, 0
+            examples += cell.values()
+    return examples
+
+
+def stream(
+    *,
+    tasks: str | Sequence[str] = "base",
+    min_length: int = 1,
+    max_length: int = 7,
+    seed: int | str = 0,
+    sig: Sig = "official",
+) -> Iterator[Example]:
+    """Training items without end, with tasks and nominal lengths drawn evenly. Short items recur."""
+    check_options(min_length, max_length, sig)
+    chosen, rng = select_tasks(tasks), Random(f"{seed} stream")
+
+    def items() -> Iterator[Example]:
+        while True:
+            example = _draw(rng.choice(chosen), rng.randint(min_length, max_length), rng, "train", sig)
+            if example and min_length <= (example.length or 0) <= max_length:
+                yield example
+
+    return items()
+
+
+def check_options(min_length: int, max_length: int, sig: str) -> None:
+    if not 1 <= min_length <= max_length <= MAX_LENGTH:
+        raise NumValueError(
+            f"The lengths are {min_length} to {max_length}. Keep 1 <= min_length <= max_length <= {MAX_LENGTH}."
+        )
+    if sig not in get_args(Sig):
+        raise NumValueError(f"sig is {sig!r}. Choose 'official' or 'correct'.")
+
+
+def _draw(task: Task, size: int, rng: Random, split: Split, sig: Sig) -> Example | None:
+    """One item, or None if it belongs to another split."""
+    a, b = draw_operands(task, size, rng, training=split == "train")
+    prompt = task.prompt(a, b)
+    if split_of(prompt) != split:
+        return None
+    length = max(notation.length(task.a, text) for text in ((a, b) if task.b == task.a else (a,)))
+    return Example(prompt, f" {solve(task, a, b, sig)}", task=task.name, length=length)

@@ -1,0 +1,31 @@
+"""The error that a user's mistake raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NumValueError(ValueError):
+    """Input that numvalue refuses. The message names the cause and the way out."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, and lists them all where they are few."""
+    valid = sorted(choices)
+    near = get_close_matches(name, valid, n=1)
+    guess = f"Did you mean {near[0]!r}?" if near else ""
+    listing = f"Choose from: {', '.join(valid)}." if len(valid) <= 25 else ""
+    return f"{guess} {listing}".strip()
+
+
+def shorten(text: str, limit: int = 48) -> str:
+    """Quote `text` for a message, without its middle if it is long."""
+    return repr(text if len(text) <= limit else f"{text[: limit // 2]}...{text[-limit // 2 :]}")
+
+
+def check_version(what: str, found: object, known: int) -> None:
+    """Refuse a stored format that this release cannot read."""
+    if not isinstance(found, int) or not 1 <= found <= known:
+        raise NumValueError(
+            f"{what} is {found!r}, but this numvalue reads versions up to {known}. "
+            "Install a newer numvalue from its repository."
+        )

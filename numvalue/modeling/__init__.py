@@ -1,0 +1,1 @@
+"""The model. It sees tensors and token ids, never a tokenizer."""

@@ -1,0 +1,1 @@
+"""Tokenizers that write `<num>` before each number."""

@@ -1,0 +1,30 @@
+"""The `<num>` rule as `tokenizers` normalizers, so that it is saved in `tokenizer.json`."""
+
+from tokenizers import Regex, normalizers
+
+from numvalue.numerals import DIGITS, JOINER, MINUS_SIGNS, NUM_TOKEN, NUMBER, SKIPPED
+
+_MARK = "\ufdd0\ufdd1"  # noncharacters, which Unicode reserves for a program's internal use
+
+
+def number_rule() -> list[normalizers.Normalizer]:
+    """Normalizers that put `<num>` before each number, ahead of its sign and of one leading space.
+
+    Inserting `<num>` with an empty match would give it the offsets of the character before, and
+    `assistant_masks` would then miss an answer's first `<num>`. So a mark goes in first, and is then
+    replaced together with the number's first character.
+    """
+    item = f"(?:{SKIPPED}| ?{NUMBER})"
+    # Every digit belongs to an item, which starts at most three characters earlier (" -."). Text before
+    # that is passed in blocks: one step per character would exhaust Oniguruma on megabytes without digits.
+    gap = "(?>(?:[^0-9]{1,256}(?=[^0-9]{3}))*)[^0-9]{0,3}?"
+    return [
+        # From where the last match ended, pass one item and the gap after it, and mark the next item.
+        normalizers.Replace(Regex(rf"\G(?>{item}?){gap}\K(?={item})"), _MARK),
+        normalizers.Prepend(_MARK),
+        # Unmark what has its <num> already, and what is skipped. The mark hides the joiner from SKIPPED.
+        normalizers.Replace(
+            Regex(rf"(?<={NUM_TOKEN}){_MARK}|(?<=[{JOINER}]){_MARK}(?=[0-9])|{_MARK}(?! ?{NUMBER})"), ""
+        ),
+        *(normalizers.Replace(_MARK + first, NUM_TOKEN + first) for first in f"{DIGITS}{MINUS_SIGNS}. "),
+    ]

@@ -1,0 +1,95 @@
+"""Add the `<num>` rule to a copy of a tokenizer, and check the result."""
+
+import copy
+from typing import NoReturn
+
+from tokenizers import AddedToken, normalizers
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from numvalue.errors import NumValueError
+from numvalue.numerals import MARKED_NUMBER, NUM_TOKEN, find_numbers, marked_numeral, parse_numeral
+from numvalue.tokenization.rule import number_rule
+from numvalue.tokenization.spelling import reader_spellings
+
+_PROBES = (
+    "12 + 345 = 357",
+    "x=7, (8) and 9 10 11",
+    "It is -0.25, or 1,234.5 or 6.02e23.",
+    "a 1234567890123456789 b 3-4\n56",
+    "no numbers in mp3 or v1.2",
+)
+# A tokenizer need not know these characters, but it must not turn them into other values.
+_UNICODE_PROBES = ("10² and 3½", "20 − 13 is −7")
+_KEPT_SETTINGS = (
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "model_input_names",
+    "model_max_length",
+    "padding_side",
+    "truncation_side",
+)
+
+
+def has_number_rule(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether `tokenizer` writes the `<num>` token before a number."""
+    return NUM_TOKEN in tokenizer.tokenize("1")
+
+
+def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerFast, list[bytes]]:
+    """A copy of `base` that writes `<num>` before each number, and its `reader_spellings`.
+
+    The copy has the generic class, because those of GPT-2, Llama and Qwen rebuild their normalizer when
+    they load, and would lose the rule.
+    """
+    if not hasattr(base, "backend_tokenizer"):
+        _refuse(base, "it is not a fast tokenizer", "Load one that has a tokenizer.json.")
+    if base.split_special_tokens:
+        _refuse(base, f"it would spell out {NUM_TOKEN}", "Load it with split_special_tokens=False.")
+
+    backend = copy.deepcopy(base.backend_tokenizer)
+    if not has_number_rule(base):
+        if NUM_TOKEN in base.get_vocab():
+            _refuse(base, f"it has a {NUM_TOKEN} token already", "Start from a tokenizer without one.")
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([*number_rule(), *own])
+        backend.add_special_tokens([AddedToken(NUM_TOKEN, normalized=True, special=True)])
+
+    named = base.special_tokens_map
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        extra_special_tokens=[token for token in base.all_special_tokens if token not in named.values()],
+        **named,
+        **{name: copy.deepcopy(getattr(base, name)) for name in _KEPT_SETTINGS},
+    )
+    spellings = reader_spellings(tokenizer.backend_tokenizer)
+    _check(base, tokenizer, spellings)
+    return tokenizer, spellings
+
+
+def _check(base: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerFast, spellings: list[bytes]) -> None:
+    for text in _PROBES + _UNICODE_PROBES:
+        base_ids, ids = (each.encode(text, add_special_tokens=False) for each in (base, tokenizer))
+        expected, decoded = (
+            tokenizer.decode(each, skip_special_tokens=True) for each in (base_ids, ids)
+        )
+        if decoded != expected:
+            _refuse(
+                base,
+                f"with {NUM_TOKEN} in it, {text!r} decodes as {decoded!r}",
+                "This happens when a space is put after every special token. "
+                "Load the tokenizer with legacy=False or add_prefix_space=False.",
+            )
+        if text in _UNICODE_PROBES and base.unk_token_id in base_ids:
+            continue
+        spelled = b"".join(spellings[index] for index in ids)
+        read = [str(marked_numeral(match)) for match in MARKED_NUMBER.finditer(spelled)]
+        if read != [str(parse_numeral(number.text)) for number in find_numbers(text)]:
+            _refuse(
+                base,
+                f"the numbers of {text!r} would be read as [{', '.join(read)}]",
+                "Use a tokenizer that keeps text as it is: no NFKC normalizer, and no lost spaces or digits.",
+            )
+
+
+def _refuse(tokenizer: PreTrainedTokenizerBase, reason: str, remedy: str) -> NoReturn:
+    raise NumValueError(f"numvalue cannot use this {type(tokenizer).__name__}: {reason}. {remedy}")
