@@ -112,7 +112,9 @@ class NumValueConfig(PreTrainedConfig):
             weight = getattr(self, name)
             if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
                 raise NumValueError(f"{name} is {weight!r}. Give a finite number, 0 or more.")
-        optional = [name for name in ("max_integer_digits", "max_fraction_digits") if getattr(self, name) is not None]
+        optional = [
+            name for name in ("max_integer_digits", "max_fraction_digits") if getattr(self, name) is not None
+        ]
         for name in ("encoder_size", "max_digits", *optional):
             size = getattr(self, name)
             if not isinstance(size, int) or size < 1:

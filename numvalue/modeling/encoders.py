@@ -31,7 +31,9 @@ def register_encoder(name: str) -> Callable[[Encoder], Encoder]:
     def register(cls: Encoder) -> Encoder:
         known = _ENCODERS.get(name, cls)
         if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
-            raise NumValueError(f"The encoder name {name!r} is taken by {known.__qualname__}. Choose another.")
+            raise NumValueError(
+                f"The encoder name {name!r} is taken by {known.__qualname__}. Choose another."
+            )
         _ENCODERS[name] = cls
         return cls
 
@@ -87,7 +89,9 @@ class MLPEncoder(nn.Module):
     def forward(self, numbers: NumberDigits) -> Tensor:
         like = self.hidden.weight
         fraction = F.pad(numbers.fraction, (0, self.fraction_places - numbers.fraction.shape[1]), value=-1)
-        digits = torch.cat([self._units_first(numbers.whole), fraction, self._units_first(numbers.exponent)], 1)
+        digits = torch.cat(
+            [self._units_first(numbers.whole), fraction, self._units_first(numbers.exponent)], 1
+        )
         inputs = torch.cat([_one_hot(digits, like).flatten(1), _features(numbers, like)], 1)
         return self.output(F.gelu(self.hidden(inputs)))
 

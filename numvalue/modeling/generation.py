@@ -68,7 +68,11 @@ def recall(cache: Any) -> DecodingState | None:
 
 
 def continue_cache(
-    model: "NumValueForCausalLM", input_ids: Tensor, mask: Tensor | None, given_mask: Tensor, state: DecodingState
+    model: "NumValueForCausalLM",
+    input_ids: Tensor,
+    mask: Tensor | None,
+    given_mask: Tensor,
+    state: DecodingState,
 ) -> Tensor:
     """(B, t, E): the vectors for tokens that follow a filled cache."""
     assert state.last is not None
@@ -86,7 +90,11 @@ def continue_cache(
 
 
 def _replay(
-    model: "NumValueForCausalLM", input_ids: Tensor, mask: Tensor | None, given_mask: Tensor, position_ids: Any
+    model: "NumValueForCausalLM",
+    input_ids: Tensor,
+    mask: Tensor | None,
+    given_mask: Tensor,
+    position_ids: Any,
 ) -> Tensor:
     """(B, T, E): the vectors for a whole text, as stepwise decoding gives them. One pass per emitted number."""
     prompt = given_mask.shape[1]  # read alone: digits that the model appends do not change a given value
@@ -101,12 +109,19 @@ def _replay(
         rows, columns = (order == turn).nonzero(as_tuple=True)
         states = model._run(input_ids, vectors, no_logits, **inputs).states
         projected = model.projection(states_before(states, mask, rows, columns)).to(vectors)
-        vectors = torch.where((order == turn)[..., None], spread(projected, rows, columns, order.shape), vectors)
+        vectors = torch.where(
+            (order == turn)[..., None], spread(projected, rows, columns, order.shape), vectors
+        )
     return vectors
 
 
 def _resume(
-    model: "NumValueForCausalLM", input_ids: Tensor, mask: Tensor | None, given_mask: Tensor, new: int, state: DecodingState
+    model: "NumValueForCausalLM",
+    input_ids: Tensor,
+    mask: Tensor | None,
+    given_mask: Tensor,
+    new: int,
+    state: DecodingState,
 ) -> Tensor:
     """(B, new, E): the vectors for the part of a prompt that the caller's cache does not hold yet."""
     if state.guessed:
@@ -121,18 +136,30 @@ def _resume(
     else:
         numbers, cut = model._read(input_ids, mask), input_ids.shape[1] - new
         if ((numbers.starts < cut) & (numbers.ends > cut)).any():
-            raise NumValueError("This cache ends inside a number of the prompt. End it before or after the number.")
-    return continue_cache(model, input_ids[:, -new:], None if mask is None else mask[:, -new:], given_mask, state)
+            raise NumValueError(
+                "This cache ends inside a number of the prompt. End it before or after the number."
+            )
+    return continue_cache(
+        model, input_ids[:, -new:], None if mask is None else mask[:, -new:], given_mask, state
+    )
 
 
 def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None:
     mode = config.get_generation_mode(arguments.get("assistant_model"))
     for used, name, reason in (
         (mode not in _EXACT_MODES, mode.value, "it does not feed one chosen token at a time"),
-        (arguments.get("custom_generate") is not None, "custom_generate", "it may not follow the given/emitted rule"),
+        (
+            arguments.get("custom_generate") is not None,
+            "custom_generate",
+            "it may not follow the given/emitted rule",
+        ),
         (arguments.get("inputs_embeds") is not None, "inputs_embeds", "values are read from token ids"),
         (config.prefill_chunk_size is not None, "prefill_chunk_size", "a chunk may end inside a number"),
-        (config.guidance_scale not in (None, 1), "guidance_scale", "the second prompt's numbers would not be given"),
+        (
+            config.guidance_scale not in (None, 1),
+            "guidance_scale",
+            "the second prompt's numbers would not be given",
+        ),
         (config.token_healing, "token_healing", "it changes the prompt after its numbers are marked"),
         (config.cache_implementation == "paged", "continuous batching", "it packs rows together"),
     ):
@@ -146,7 +173,9 @@ def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None
 class NumValueGenerationMixin(GenerationMixin):
     """The parts of `NumValueForCausalLM` that `generate()` calls."""
 
-    def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def generate(
+        self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         """The stock `generate()`. The prompt's numbers are given, or those that `given_mask` marks."""
         config, _ = self._prepare_generation_config(generation_config, **kwargs)
         _refuse_inexact(config, kwargs)
@@ -182,7 +211,9 @@ class NumValueGenerationMixin(GenerationMixin):
                 f"{type(self.backbone).__name__} does not decode one token at a time through a Cache, so the "
                 "state before an emitted number is lost. Generate with use_cache=False."
             )
-        inputs["decoding_step"] = Step(vectors, DecodingState(new + (state.length if state else 0), generated=True))
+        inputs["decoding_step"] = Step(
+            vectors, DecodingState(new + (state.length if state else 0), generated=True)
+        )
         return inputs
 
     def _reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:

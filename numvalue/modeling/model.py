@@ -35,7 +35,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
 
     config: NumValueConfig
     config_class = NumValueConfig
-    base_model_prefix = ""  # `base_model` stays the wrapper: a trainer that reached past it would skip our parts
+    base_model_prefix = (
+        ""  # `base_model` stays the wrapper: a trainer that reached past it would skip our parts
+    )
     accepts_loss_kwargs = True
     supports_gradient_checkpointing = True
     # The backbone checks for itself what it supports.
@@ -50,7 +52,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
         self.encoder = ValueEmbedding(config).to(first.device, first.dtype)
         self.projection = Projection(config).to(last.device, first.dtype)
-        self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
+        self.register_buffer(
+            "spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device)
+        )
         self._warned_of_fallback = False
         self.post_init()
 
@@ -62,7 +66,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         """Fill what `from_pretrained` did not find in the checkpoint, such as non-persistent buffers."""
         self.backbone.initialize_weights()
         for part in (self.encoder, self.projection):
-            unset = {name: each for name, each in _tensors(part).items() if not hasattr(each, "_is_hf_initialized")}
+            unset = {
+                name: each for name, each in _tensors(part).items() if not hasattr(each, "_is_hf_initialized")
+            }
             fresh = _tensors(type(part)(self.config)) if unset else {}
             for name, tensor in unset.items():
                 tensor.copy_(fresh[name])
@@ -96,7 +102,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     def embed_numbers(self, numbers: Sequence[str]) -> Tensor:
         """f(x) for numbers written as text, such as `["12.5", "-3e8"]`: shape (N, E)."""
         if isinstance(numbers, str) or not all(isinstance(text, str) for text in numbers):
-            raise NumValueError("embed_numbers takes a list of strings, such as ['12.5']: a float is not exact.")
+            raise NumValueError(
+                "embed_numbers takes a list of strings, such as ['12.5']: a float is not exact."
+            )
         values = [parse_numeral(text) for text in numbers]
         vectors, encoded = self.encoder(values)
         self._report_limits(values, ~encoded, refusable=~encoded)
@@ -133,7 +141,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             `loss_terms["proj"]` in eval mode.
         """
         if input_ids is None or kwargs.get("inputs_embeds") is not None:
-            raise NumValueError("A numvalue model reads values from token ids. Pass input_ids, not inputs_embeds.")
+            raise NumValueError(
+                "A numvalue model reads values from token ids. Pass input_ids, not inputs_embeds."
+            )
         cache = past_key_values if cache is None else cache
         if use_cache is None and labels is not None and cache is None:
             use_cache = False
@@ -142,7 +152,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         final = {**inputs, CACHE: cache, "use_cache": use_cache}
 
         def keep(states: Tensor) -> Tensor:
-            return states[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else states[:, logits_to_keep]
+            return (
+                states[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else states[:, logits_to_keep]
+            )
 
         if step is None:
             self._check_inputs(input_ids, labels, given_mask, logits_to_keep, inputs)
@@ -150,7 +162,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
                 raise NumValueError(LABELS_WITHHELD)
             if (state := recall(cache)) is not None:
                 if labels is not None or output_number_states:
-                    raise NumValueError("labels and output_number_states need the whole text. Leave out the cache.")
+                    raise NumValueError(
+                        "labels and output_number_states need the whole text. Leave out the cache."
+                    )
                 step = self._cached_step(input_ids, attention_mask, given_mask, state)
 
         if step is not None:
@@ -159,7 +173,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             output = _output(last)
         else:
             targets = None if labels is None else Targets(labels, num_items_in_batch)
-            output = self._two_passes(input_ids, labels, given_mask, targets, keep, inputs, final, output_number_states)
+            output = self._two_passes(
+                input_ids, labels, given_mask, targets, keep, inputs, final, output_number_states
+            )
         return output.to_tuple() if return_dict is False else output
 
     def _two_passes(
@@ -176,7 +192,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         mask = inputs["attention_mask"]
         numbers = self._read(input_ids, mask)
         rows, starts = numbers.rows, numbers.starts
-        labelled = torch.zeros_like(numbers.has_value) if labels is None else numbers.any_token(labels != IGNORE)
+        labelled = (
+            torch.zeros_like(numbers.has_value) if labels is None else numbers.any_token(labels != IGNORE)
+        )
         offered = labels is not None if given_mask is None else given_mask[rows, starts].bool()
         given = numbers.has_value & ~labelled & offered
 
@@ -184,7 +202,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         encoded = encoded.to(given.device)
         too_long = numbers.has_value & ~encoded
         # What a mask leaves unmarked and unlabelled is the model's own output, which is never refused.
-        self._report_limits(numbers.values, too_long, too_long if given_mask is None else given | labelled, rows)
+        self._report_limits(
+            numbers.values, too_long, too_long if given_mask is None else given | labelled, rows
+        )
 
         def run(vectors: Tensor, select: Callable[[Tensor], Tensor], arguments: dict[str, Any]) -> Pass:
             return self._run(input_ids, spread(vectors, rows, starts, input_ids.shape), select, **arguments)
@@ -237,10 +257,14 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         """A caller's own decoding loop: new tokens after a filled cache."""
         new = input_ids.shape[1]
         given = torch.zeros_like(input_ids) if given_mask is None else given_mask
-        vectors = continue_cache(self, input_ids, None if mask is None else mask[:, -new:], given.bool(), state)
+        vectors = continue_cache(
+            self, input_ids, None if mask is None else mask[:, -new:], given.bool(), state
+        )
         return Step(vectors, DecodingState(state.length + new, generated=False, guessed=state.guessed))
 
-    def _run(self, input_ids: Tensor, vectors: Tensor, select: Callable[[Tensor], Tensor], **inputs: Any) -> Pass:
+    def _run(
+        self, input_ids: Tensor, vectors: Tensor, select: Callable[[Tensor], Tensor], **inputs: Any
+    ) -> Pass:
         present = {name: value for name, value in inputs.items() if value is not None}
         is_num = input_ids == self.config.num_token_id
         return run_backbone(self.backbone, input_ids, is_num, vectors, select, **present)
@@ -248,7 +272,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     def _read(self, input_ids: Tensor, mask: Tensor | None) -> Numbers:
         return read_numbers(input_ids, mask, self.spellings, self.config.num_token_id)
 
-    def _given_vectors(self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor) -> tuple[Tensor, Tensor]:
+    def _given_vectors(
+        self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """(B, T, E) with f(x) at the given numbers, and (B, T) bool, set at each other `<num>`."""
         numbers = self._read(input_ids, mask)
         given = numbers.has_value & given_mask[numbers.rows, numbers.starts]
@@ -256,11 +282,17 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         vectors, encoded = self.encoder(values)
         too_long = given & ~encoded.to(given.device)
         self._report_limits(values, too_long, too_long, numbers.rows)
-        emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put((numbers.rows, numbers.starts), ~given)
+        emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put(
+            (numbers.rows, numbers.starts), ~given
+        )
         return spread(vectors, numbers.rows, numbers.starts, input_ids.shape).to(input_ids.device), emitted
 
     def _report_limits(
-        self, values: Sequence[Numeral | None], too_long: Tensor, refusable: Tensor, rows: Tensor | None = None
+        self,
+        values: Sequence[Numeral | None],
+        too_long: Tensor,
+        refusable: Tensor,
+        rows: Tensor | None = None,
     ) -> None:
         """Refuse the first `refusable` number that is too long, unless the user chose the fallback."""
         if not too_long.any():
@@ -272,7 +304,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             place = "" if rows is None else f"Row {int(rows[refused[0]])} of the batch: "
             raise NumValueError(f"{place}{past_limit(value, self.config)}")
         level = logging.DEBUG if self._warned_of_fallback else logging.WARNING
-        logger.log(level, "%d number(s) past the encoder's limits got the fallback vector.", int(too_long.sum()))
+        logger.log(
+            level, "%d number(s) past the encoder's limits got the fallback vector.", int(too_long.sum())
+        )
         self._warned_of_fallback = True
 
     @staticmethod
@@ -292,15 +326,21 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     ) -> None:
         mask, positions = inputs["attention_mask"], inputs["position_ids"]
         if input_ids.ndim != 2 or (mask is not None and getattr(mask, "ndim", None) != 2):
-            raise NumValueError("input_ids and attention_mask must both have two dimensions: batch and tokens.")
+            raise NumValueError(
+                "input_ids and attention_mask must both have two dimensions: batch and tokens."
+            )
         self._check_shape("labels", labels, input_ids)
         self._check_shape("given_mask", given_mask, input_ids)
         if inputs.get("shift_labels") is not None:
-            raise NumValueError("shift_labels cannot tell which numbers are given. Pass unshifted labels instead.")
+            raise NumValueError(
+                "shift_labels cannot tell which numbers are given. Pass unshifted labels instead."
+            )
         if isinstance(logits_to_keep, Tensor) and logits_to_keep.ndim != 1:
             raise NumValueError("logits_to_keep must be a count, or one list of positions for all rows.")
         if labels is not None and (isinstance(logits_to_keep, Tensor) or logits_to_keep):
-            raise NumValueError("The loss needs logits at every position. Pass labels or logits_to_keep, not both.")
+            raise NumValueError(
+                "The loss needs logits at every position. Pass labels or logits_to_keep, not both."
+            )
         if mask is None and positions is not None and (positions.diff() < 0).any():
             raise NumValueError(
                 "position_ids start again within a row. In packed rows a number would be projected from the "

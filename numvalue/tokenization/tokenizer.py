@@ -69,9 +69,7 @@ def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerF
 def _check(base: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerFast, spellings: list[bytes]) -> None:
     for text in _PROBES + _UNICODE_PROBES:
         base_ids, ids = (each.encode(text, add_special_tokens=False) for each in (base, tokenizer))
-        expected, decoded = (
-            tokenizer.decode(each, skip_special_tokens=True) for each in (base_ids, ids)
-        )
+        expected, decoded = (tokenizer.decode(each, skip_special_tokens=True) for each in (base_ids, ids))
         if decoded != expected:
             _refuse(
                 base,

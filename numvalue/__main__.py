@@ -1,0 +1,6 @@
+"""The `numvalue` command."""
+
+from numvalue.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""The command line: one file a command, which parses, calls and prints."""
+
+import logging
+import sys
+
+import transformers
+import typer
+
+from numvalue.cli import data, evaluate, generate, train
+from numvalue.console import stderr
+from numvalue.errors import NumValueError
+
+app = typer.Typer(
+    help="Value-aware numbers for causal language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("train")(train.command)
+app.command("eval")(evaluate.command)
+app.command("generate")(generate.command)
+app.add_typer(data.app, name="data")
+
+
+class _ToStderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+_HANDLER = _ToStderr()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. A user's mistake ends in one message and exit status 2."""
+    logger = logging.getLogger("numvalue")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_HANDLER)
+    transformers.logging.disable_progress_bar()
+    try:
+        app(arguments, prog_name="numvalue")
+    except NumValueError as error:
+        stderr.print(f"Error: {error}")
+        sys.exit(2)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        stderr.print(f"Error: cannot use {error.filename}: {error.strerror}. Choose another path.")
+        sys.exit(2)

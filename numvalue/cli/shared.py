@@ -1,0 +1,51 @@
+"""What several commands share."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+
+import numvalue
+from numvalue.errors import NumValueError
+from numvalue.eval import report
+
+Source = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint or a hub id.")]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", metavar="MODULE", help="Import this module or .py file first. May be repeated."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON, in place of the table.")]
+
+
+def import_plugins(plugins: list[str] | None) -> None:
+    """Import each module, looking in the current folder too, or each `.py` file."""
+    for plugin in plugins or ():
+        path = Path(plugin)
+        folder, name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), plugin)
+        sys.path.insert(0, str(folder.absolute()))
+        try:
+            importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            raise NumValueError(
+                f"Cannot import the plugin {plugin}: {error}. Name a .py file, or a module that is installed "
+                "or lies in the current folder."
+            ) from None
+
+
+def load(source: str) -> tuple[Any, Any]:
+    """The model, on the accelerator if there is one, and its tokenizer."""
+    model, tokenizer = numvalue.load(source)
+    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), tokenizer
+
+
+def print_results(results: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(report.without_predictions(results), indent=2))
+    else:
+        Console().print(report.table(results))
+        print(report.headline(results))

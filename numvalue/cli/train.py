@@ -1,0 +1,52 @@
+"""`numvalue train`."""
+
+from pathlib import Path
+from random import Random
+from typing import Annotated
+
+import typer
+
+import numvalue
+from numvalue.cli.shared import AsJson, Plugins, import_plugins, print_results
+from numvalue.console import stderr
+
+_SHOWN = 5
+
+
+def command(
+    recipe: Annotated[
+        str | None,
+        typer.Argument(metavar="[RECIPE]", help="nupa-quick (the default), nupa-paper or a YAML file."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")
+    ] = None,
+    max_steps: Annotated[
+        int | None, typer.Option(min=1, help="Short for --set training.max_steps=N.")
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe. May be repeated."),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")
+    ] = False,
+    as_json: AsJson = False,
+    plugins: Plugins = None,
+) -> None:
+    """Train a model by a recipe, save it and score it."""
+    from numvalue.training.recipe_files import parse_override  # the other commands need no Trainer
+
+    import_plugins(plugins)
+    overrides = dict(map(parse_override, settings or ()))
+    if max_steps is not None:
+        overrides["training.max_steps"] = max_steps
+    run = numvalue.train(recipe, out=out, overrides=overrides, resume=resume)
+    if run.results is not None:
+        predictions = run.results["predictions"]
+        stderr.print("Some of its answers, drawn at random:")
+        for record in Random(0).sample(predictions, min(_SHOWN, len(predictions))):
+            verdict = "right" if record["exact_match"] else f"wrong: it is {record['completion'].strip()!r}"
+            stderr.print(f"  {record['prompt']!r}\n    -> {record['generated'].strip()!r} ({verdict})")
+        print_results(run.results, as_json)
+    stderr.print(f"Saved in {run.folder}")

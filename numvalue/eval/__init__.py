@@ -1,0 +1,1 @@
+"""Scores, from free-running generation only."""

@@ -1,0 +1,127 @@
+"""Results by task and length: as JSON, and as a table."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from numvalue.data.nupa.tasks import TASKS
+from numvalue.folders import write_json
+
+FORMAT_VERSION = 1
+METRICS = ["exact_match", "digit_match", "dlength"]
+RESULTS_FILE, PREDICTIONS_FILE = "results.json", "predictions.jsonl"
+
+# NUPA's buckets, by their greatest length, for tasks of the short group (True) and of the long one.
+_BUCKETS = {True: {"S": 4, "M": 8, "L": 14, "XL": 20}, False: {"S": 10, "M": 20, "L": 60, "XL": 100}}
+# NUPA's levels: the least exact match, the least digit match and the greatest dlength of each.
+_LEVELS = {"well_learned": (0.9, 0.9, 0.1), "has_performance": (0.1, 0.5, 1.0)}
+_MOST_COLUMNS = 8
+_NO_TASK = "(no task)"
+
+
+def bucket(task: str, length: int) -> str | None:
+    """The official bucket of a NUPA item. Other items, and those past the official lengths, have none."""
+    limits = _BUCKETS[TASKS[task].short] if task in TASKS else {}
+    return next((name for name, limit in limits.items() if length <= limit), None)
+
+
+def summarize(predictions: list[dict[str, Any]], **counts: int) -> dict[str, Any]:
+    """Means over all items, and by length, by task, and within each task by length and bucket."""
+    frame = _frame(predictions)
+    by_task = {}
+    for task, items in frame.groupby("task", sort=False):
+        by_length = _grouped(items, "length")
+        by_task[str(task)] = entry = {**_means(items), "by_length": by_length}
+        if task in TASKS:
+            entry["by_bucket"] = _grouped(items, "bucket")
+            entry["greatest_length"] = {level: _greatest_length(by_length, level) for level in _LEVELS}
+    return {
+        "format_version": FORMAT_VERSION,
+        **_means(frame),
+        **counts,
+        "unfinished": int((~frame["finished"]).sum()),
+        "by_length": _grouped(frame, "length"),
+        "by_task": by_task,
+        "predictions": predictions,
+    }
+
+
+def without_predictions(results: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in results.items() if key != "predictions"}
+
+
+def save(results: dict[str, Any], folder: Path) -> None:
+    with (folder / PREDICTIONS_FILE).open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record) + "\n" for record in results["predictions"])
+    write_json(folder / RESULTS_FILE, without_predictions(results))
+
+
+def table(results: dict[str, Any]) -> Table:
+    """Exact match with a row for each task and a column for each length, or for each bucket if lengths are many."""
+    frame = _frame(results["predictions"])
+    lengths, title = frame["length"], "length"
+    if lengths.nunique() <= _MOST_COLUMNS:
+        frame["column"] = lengths.astype(str)
+    elif frame["task"].isin(list(TASKS)).all():
+        frame["column"], title = frame["bucket"].fillna("longer"), "NUPA's length bucket"
+    else:
+        spans = lengths.groupby(lengths.rank(method="dense", pct=True).mul(_MOST_COLUMNS - 2).sub(1e-9) // 1)
+        frame["column"] = spans.transform("min").astype(str) + "-" + spans.transform("max").astype(str)
+    columns = list(frame.groupby("column")["length"].mean().sort_values().index)
+
+    def cells(items: pd.DataFrame) -> list[str]:
+        means = items.groupby("column")["exact_match"].mean()
+        return [f"{means[name]:.2f}" if name in means else "" for name in columns] + [
+            f"{items['exact_match'].mean():.3f}"
+        ]
+
+    grid = Table(title=f"Exact match by task and {title}", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    grid.add_column("task", overflow="fold")
+    for name in (*columns, "all"):
+        grid.add_column(name, justify="right", no_wrap=True)
+    for task, items in frame.groupby("task", sort=False):
+        grid.add_row(Text(_label(str(task))), *cells(items))
+    grid.add_section()
+    grid.add_row("all", *cells(frame), style="bold")
+    return grid
+
+
+def headline(results: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {results[name]:.3f}" for name in METRICS) + f" over {results['items']} items"
+
+
+def _label(task: str) -> str:
+    if task in TASKS:
+        return f"{TASKS[task].op} {TASKS[task].a.removesuffix('Notation')}"
+    return task if task.isprintable() else repr(task)
+
+
+def _frame(predictions: list[dict[str, Any]]) -> pd.DataFrame:
+    frame = pd.DataFrame(predictions, columns=["task", "length", "finished", *METRICS]).fillna(
+        {"task": _NO_TASK}
+    )
+    frame["bucket"] = [bucket(record["task"], record["length"]) for record in predictions]
+    return frame
+
+
+def _means(items: pd.DataFrame) -> dict[str, Any]:
+    return {**{name: float(items[name].mean()) for name in METRICS}, "items": len(items)}
+
+
+def _grouped(items: pd.DataFrame, key: str) -> dict[str, dict[str, Any]]:
+    return {str(name): _means(group) for name, group in items.sort_values("length").groupby(key, sort=False)}
+
+
+def _greatest_length(by_length: dict[str, dict[str, Any]], level: str) -> int:
+    exact, digits, dlength = _LEVELS[level]
+    reached = (
+        int(length)
+        for length, means in by_length.items()
+        if means["exact_match"] >= exact and means["digit_match"] >= digits and means["dlength"] <= dlength
+    )
+    return max(reached, default=0)

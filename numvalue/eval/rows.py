@@ -1,0 +1,82 @@
+"""Examples as token ids, the same for training and for evaluation."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from numvalue.data.example import Example
+from numvalue.errors import NumValueError, shorten
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.values import past_limit
+from numvalue.numerals import find_numbers, parse_numeral
+
+
+class Row(NamedTuple):
+    prompt: list[int]
+    completion: list[int]  #: with the end-of-text token, if the tokenizer has one
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    length = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return length if length and length > 0 else None
+
+
+def padding_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    return next(each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if each is not None)
+
+
+def encode(
+    examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
+) -> list[Row]:
+    """Tokenize prompt and completion apart, as generation meets them. A row that does not fit is refused.
+
+    Spaces at a prompt's end move to the completion, since `<num>` stands before a number's space.
+    """
+    if not examples:
+        return []
+    prompts = [example.prompt.rstrip(" ") for example in examples]
+    completions = [
+        each.prompt[len(prompt) :] + each.completion for each, prompt in zip(examples, prompts, strict=True)
+    ]
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    options = {"return_attention_mask": False, "verbose": False}
+    rows = [
+        Row(prompt, completion + end)
+        for prompt, completion in zip(
+            tokenizer(prompts, **options)["input_ids"],
+            tokenizer(completions, add_special_tokens=False, **options)["input_ids"],
+            strict=True,
+        )
+    ]
+    limit = context_length(config)
+    for example, row in zip(examples, rows, strict=True):
+        if not row.prompt:
+            raise NumValueError(
+                f"{_place(example)}: the prompt is empty. Give the model some text to continue."
+            )
+        if limit is not None and (size := len(row.prompt) + len(row.completion)) > limit:
+            raise NumValueError(
+                f"{_place(example)}: the row has {size} tokens, but the model's context holds {limit}. "
+                "Shorten the row, or use a backbone with a larger max_position_embeddings."
+            )
+    return rows
+
+
+def check_limits(examples: Sequence[Example], config: PreTrainedConfig, *, completions: bool) -> int:
+    """Count the numbers that get the fallback vector. Unless the config allows that, refuse the first."""
+    if not isinstance(config, NumValueConfig):
+        return 0
+    count = 0
+    for example in examples:
+        for text in (example.prompt, example.completion) if completions else (example.prompt,):
+            for number in find_numbers(text):
+                if problem := past_limit(parse_numeral(number.text), config):
+                    if config.overflow == "error":
+                        raise NumValueError(f"{_place(example)}: {problem}")
+                    count += 1
+    return count
+
+
+def _place(example: Example) -> str:
+    return example.origin or f"The prompt {shorten(example.prompt)}"

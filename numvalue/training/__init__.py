@@ -1,0 +1,1 @@
+"""From a recipe to a trained, saved and scored model."""

@@ -1,0 +1,130 @@
+"""A recipe's data: what it trains on, and what it is scored on."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from random import Random
+
+from torch.utils.data import Dataset
+
+from numvalue.data import Example, nupa, read
+from numvalue.errors import NumValueError
+from numvalue.eval.rows import Row
+from numvalue.training.recipe import Recipe
+
+logger = logging.getLogger(__name__)
+
+_VOCABULARY_SAMPLE = 10_000
+_MOST_EXCLUDED = 100_000  # in a row: the stream then has nothing else left
+
+
+@dataclass(frozen=True)
+class Splits:
+    """The examples of a run. They do not depend on its seed, so that runs can be compared."""
+
+    recipe: Recipe
+    train: list[Example] | None  #: None for the NUPA stream
+    periodic: list[Example]
+    test: list[Example]
+    seen: int = 0  #: test examples whose prompt is in the training file
+
+    @classmethod
+    def of(cls, recipe: Recipe) -> "Splits":
+        data, settings = recipe.data, recipe.eval
+        columns = {"prompt_column": data.prompt_column, "completion_column": data.completion_column}
+        test = None if settings.file is None else read(settings.file, **columns)
+        if data.file is None:
+            options = {**data.nupa.model_dump(), "per_length": settings.per_length}
+            validation = nupa.generate(split="validation", **options)
+            return cls(
+                recipe, None, _sample(validation, settings.periodic_items), test or nupa.generate(**options)
+            )
+
+        train = read(data.file, **columns)
+        if test is None:
+            train, test = _hold_out(train, settings.holdout, data.file)
+        prompts = set(map(_key, train))
+        if seen := sum(_key(example) in prompts for example in test):
+            logger.warning(
+                "%d prompts of %s are also in the training file, and flatter the score.", seen, settings.file
+            )
+        return cls(recipe, train, _sample(test, settings.periodic_items), test, seen)
+
+    def stream(self, seed: str, excluded: frozenset[str]) -> Iterator[Example]:
+        """NUPA's training split, less the prompts of an evaluation file."""
+        misses = 0
+        for example in nupa.stream(seed=seed, **self.recipe.data.nupa.model_dump()):
+            misses = misses + 1 if example.prompt in excluded else 0
+            if not misses:
+                yield example
+            elif misses > _MOST_EXCLUDED:
+                raise NumValueError("eval.file holds every prompt of the NUPA stream. Widen data.nupa.")
+
+    def test_prompts(self) -> frozenset[str]:
+        return frozenset(map(_key, self.test))
+
+    def vocabulary_texts(self) -> list[str]:
+        """Training texts to build a vocabulary from."""
+        examples = self.train or islice(self.stream("vocabulary", self.test_prompts()), _VOCABULARY_SAMPLE)
+        return [text for example in examples for text in (example.prompt.rstrip(" "), example.completion)]
+
+
+class StreamedRows(Dataset[Row]):
+    """The NUPA stream, drawn block by block as it is read in order.
+
+    Row i depends only on the seed and on i, so a resumed run skips to its place at once. With
+    `data.length_pool` above 1, that many batches are sorted by length together, which saves padding.
+    """
+
+    def __init__(
+        self,
+        splits: Splits,
+        encode: Callable[[Sequence[Example]], list[Row]],
+        *,
+        seed: int,
+        batch_size: int,
+        batches: int,
+    ) -> None:
+        self.splits, self.encode, self.seed = splits, encode, seed
+        self.batch_size, self.batches = batch_size, batches
+        self._excluded = splits.test_prompts()
+        self._block: tuple[int, list[Row]] = (-1, [])
+
+    def __len__(self) -> int:
+        return self.batches * self.batch_size
+
+    def __getitem__(self, index: int) -> Row:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        size = self.splits.recipe.data.length_pool * self.batch_size
+        number, place = divmod(index, size)
+        if self._block[0] != number:
+            seed = f"{self.seed} {number}"
+            rows = self.encode(list(islice(self.splits.stream(seed, self._excluded), size)))
+            rows.sort(key=lambda row: len(row.prompt) + len(row.completion))
+            batches = [rows[start : start + self.batch_size] for start in range(0, size, self.batch_size)]
+            Random(seed).shuffle(batches)
+            self._block = (number, [row for batch in batches for row in batch])
+        return self._block[1][place]
+
+
+def _key(example: Example) -> str:
+    return example.prompt.strip()
+
+
+def _sample(examples: list[Example], count: int) -> list[Example]:
+    return Random(0).sample(examples, min(count, len(examples)))
+
+
+def _hold_out(examples: list[Example], share: float, path: str) -> tuple[list[Example], list[Example]]:
+    """Split by prompt, so that the copies of a row stay on one side."""
+    prompts = sorted(set(map(_key, examples)))
+    held = set(Random(0).sample(prompts, max(1, round(share * len(prompts))) if share else 0))
+    if len(held) == len(prompts):
+        raise NumValueError(
+            f"{path} has too few prompts to hold some out. Name an eval.file, or set eval.holdout to 0."
+        )
+    test = [example for example in examples if _key(example) in held]
+    logger.info("Holding out %d of the %d rows of %s for evaluation.", len(test), len(examples), path)
+    return [example for example in examples if _key(example) not in held], test

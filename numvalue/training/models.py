@@ -1,0 +1,127 @@
+"""A recipe's model and tokenizer."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+from numvalue.attach import attach, load, load_model, load_tokenizer, loading
+from numvalue.errors import NumValueError, suggest
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.tokenization.vocabulary import build_tokenizer
+from numvalue.training.recipe import Backbone, Recipe
+
+Pair = tuple[PreTrainedModel, PreTrainedTokenizerBase]
+
+
+def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
+    """The untrained model. `texts` are asked for only if a vocabulary must be built."""
+    settings = recipe.backbone
+    hub = {"revision": settings.revision}
+    stored = None
+    if settings.name is not None:
+        with loading("model", settings.name):
+            stored = AutoConfig.from_pretrained(settings.name, trust_remote_code=False, **hub)
+    options = recipe.method.model_dump(exclude={"name"}, exclude_none=True)
+    if isinstance(stored, NumValueConfig):
+        return _trained_further(recipe, stored, options)
+
+    if settings.tokenizer is not None:
+        tokenizer = load_tokenizer(settings.tokenizer)
+    elif settings.name is not None:
+        tokenizer = load_tokenizer(settings.name, **hub)
+    else:
+        tokenizer = build_tokenizer(texts(), vocab_size=settings.max_vocab_size)
+    if tokenizer.eos_token_id is None:
+        raise NumValueError(
+            "The tokenizer has no eos_token to end an answer with. Name another backbone.tokenizer."
+        )
+
+    if settings.pretrained and settings.name is not None:
+        _check_keys(settings, stored)
+        backbone = load_model(settings.name, **hub, **model_options(settings), **settings.config)
+    else:
+        backbone = _fresh(settings, stored, tokenizer)
+    return (backbone, tokenizer) if recipe.method.name == "plain" else attach(backbone, tokenizer, **options)
+
+
+def model_options(settings: Backbone) -> dict[str, Any]:
+    return {"dtype": getattr(torch, settings.dtype), "attn_implementation": settings.attn_implementation}
+
+
+def _trained_further(recipe: Recipe, stored: NumValueConfig, options: dict[str, Any]) -> Pair:
+    """A backbone that is itself a numvalue checkpoint keeps its encoder and its tokenizer."""
+    settings = recipe.backbone
+    free = {
+        name: options.pop(name) for name in list(options) if name.endswith("_weight") or name == "overflow"
+    }
+    changed = [name for name, value in options.items() if getattr(stored, name) != value]
+    if changed or settings.fresh or settings.config or settings.tokenizer or recipe.method.name != "numvalue":
+        raise NumValueError(
+            f"{settings.name} is a numvalue checkpoint, and can only be trained further as it is. In method, set "
+            "only the weights and overflow. In backbone, leave out fresh, config and tokenizer."
+        )
+    return load(str(settings.name), revision=settings.revision, **model_options(settings), **free)
+
+
+def _check_keys(settings: Backbone, config: PreTrainedConfig) -> None:
+    """A config would take a mistyped key in silence."""
+    for key in settings.config:
+        if not hasattr(config, key):
+            raise NumValueError(
+                f"backbone.config: {type(config).__name__} has no key {key!r}. "
+                f"{suggest(key, config.to_dict()) or 'Remove it.'}"
+            )
+
+
+def _fresh(
+    settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTrainedTokenizerBase
+) -> PreTrainedModel:
+    model_type = str(settings.model_type) if stored is None else stored.model_type
+    if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        hint = (
+            suggest(model_type, CONFIG_MAPPING.keys() - {model_type})
+            if model_type not in CONFIG_MAPPING
+            else ""
+        )
+        raise NumValueError(
+            f"backbone: transformers has no causal LM of type {model_type!r}. {hint or 'Try llama.'}"
+        )
+    cls = CONFIG_MAPPING[model_type]
+    _check_keys(settings, cls() if stored is None else stored)
+    values = {} if stored is None else stored.to_dict()
+    values.update(
+        {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    )
+    values.update(vocab_size=len(tokenizer))
+    values.update(
+        {cls.attribute_map.get(key, key): copy.deepcopy(value) for key, value in settings.config.items()}
+    )
+    try:
+        backbone = AutoModelForCausalLM.from_config(cls(**values), **model_options(settings))
+        with torch.no_grad():  # many sizes that do not fit each other show only here
+            backbone(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+    except (StrictDataclassError, ValueError, TypeError, RuntimeError) as error:
+        raise NumValueError(
+            f"backbone.config gives no working {model_type}. Mend it: {' '.join(str(error).split())}"
+        ) from error
+    if settings.init == "unit":
+        embedding, head = backbone.get_input_embeddings().weight, backbone.get_output_embeddings().weight
+        if embedding is head:
+            raise NumValueError(
+                "backbone.init 'unit' needs an output layer of its own. Set config.tie_word_embeddings to false."
+            )
+        torch.nn.init.normal_(embedding)
+        torch.nn.init.zeros_(head)
+    return backbone

@@ -1,0 +1,71 @@
+"""Muon for the blocks' matrices and AdamW for the rest, as one optimizer that `Trainer` can save and resume.
+
+Muon is by Keller Jordan and others (2024), and the iteration's coefficients are theirs.
+`torch.optim.Muon` is not used because it iterates in bfloat16, which many CPUs only emulate.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """(K, M, N) float32 with the singular values of each matrix moved close to 1, by Newton-Schulz steps."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = (matrices.mT if tall else matrices).float()
+    x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+class MuonAdamW(torch.optim.AdamW):
+    """AdamW, except that a group with a `muon_momentum` takes Muon's step, with Nesterov momentum."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        groups = self.param_groups
+        for group in groups:
+            if "muon_momentum" in group:
+                self._muon_step(group)
+        self.param_groups = [group for group in groups if "muon_momentum" not in group]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+
+    def _muon_step(self, group: dict[str, Any]) -> None:
+        momentum, rate = group["muon_momentum"], group["lr"]
+        alike = defaultdict(list)
+        for weight in group["params"]:
+            if weight.grad is not None:
+                state = self.state[weight]
+                if not state:
+                    state.update(step=torch.zeros(()), average=torch.zeros_like(weight))  # AdamW loads a step
+                state["average"].lerp_(weight.grad, 1 - momentum)
+                alike[weight.shape, weight.device].append(
+                    (weight, weight.grad.lerp(state["average"], momentum))
+                )
+        for (shape, _), pairs in alike.items():
+            steps = orthogonalize(torch.stack([direction for _, direction in pairs]))
+            for (weight, _), step in zip(pairs, steps, strict=True):
+                weight.mul_(1 - rate * group["weight_decay"])
+                weight.add_(step.to(weight.dtype), alpha=-rate * max(1, shape[0] / shape[1]) ** 0.5)
+
+
+def split_parameters(model: Any) -> dict[str, list[nn.Parameter]]:
+    """The trainable parameters as `embeddings`, the backbone's other `matrices` but its output layer, and `rest`."""
+    backbone = getattr(model, "backbone", model) if model.config.model_type == "numvalue" else model
+    embeddings = {module.weight for module in backbone.modules() if isinstance(module, nn.Embedding)}
+    matrices = {weight for weight in backbone.parameters() if weight.ndim == 2}
+    matrices.discard(backbone.get_output_embeddings().weight)
+    parts: dict[str, list[nn.Parameter]] = {"embeddings": [], "matrices": [], "rest": []}
+    for weight in model.parameters():
+        if weight.requires_grad:
+            parts[
+                "embeddings" if weight in embeddings else "matrices" if weight in matrices else "rest"
+            ].append(weight)
+    return parts

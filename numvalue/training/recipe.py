@@ -1,0 +1,195 @@
+"""What a recipe may say. `docs/recipes.md` explains each key."""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+from transformers import TrainingArguments
+
+from numvalue.data.nupa.answers import Sig
+from numvalue.data.nupa.generator import check_options
+from numvalue.data.nupa.tasks import select_tasks
+from numvalue.errors import suggest
+
+FORMAT_VERSION = 1
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+_ARGUMENT_TYPES = {field.name: field.type for field in fields(TrainingArguments) if field.init}
+_POSITIVE = (
+    "per_device_train_batch_size",
+    "per_device_eval_batch_size",
+    "gradient_accumulation_steps",
+    "num_train_epochs",
+)
+_NOT_IN_RECIPES = {
+    "output_dir": "use --out",
+    "resume_from_checkpoint": "use --resume",
+    "hub_token": "the recipe is saved with the run, so set HF_TOKEN instead",
+    "auto_find_batch_size": "choose per_device_train_batch_size",
+}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", protected_namespaces=(), allow_inf_nan=False)
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.known_keys():
+                hint = (
+                    suggest(str(key), cls.known_keys())
+                    or "The keys are those of transformers.TrainingArguments."
+                )
+                raise ValueError(f"there is no key {key!r}. {hint}")
+        return {} if given is None else given
+
+
+class Backbone(Section):
+    name: str | None = None
+    fresh: bool = False
+    model_type: str | None = None
+    config: dict[str, Any] = {}
+    init: Literal["default", "unit"] = "default"
+    tokenizer: str | None = None
+    max_vocab_size: PositiveInt = 2048
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    attn_implementation: str | None = None
+    revision: str | None = None
+
+    @property
+    def pretrained(self) -> bool:
+        return self.name is not None and not self.fresh
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.name is None) == (self.model_type is None):
+            raise ValueError(
+                "give either name (a folder or hub id) or model_type (such as llama), not both. "
+                "To replace the whole section: --set 'backbone={name: distilbert/distilgpt2}'"
+            )
+        if self.pretrained and self.init != "default":
+            raise ValueError("init would wipe pretrained weights. Remove it, or set fresh: true")
+        return self
+
+
+class Method(Section):
+    """`name`, and the options of `attach`, whose defaults hold for those left out."""
+
+    name: Literal["numvalue", "plain"] = "numvalue"
+    encoder: str | None = None
+    encoder_size: PositiveInt | None = None
+    encoder_options: dict[str, Any] | None = None
+    emb_weight: NonNegativeFloat | None = None
+    proj_weight: NonNegativeFloat | None = None
+    rec_weight: NonNegativeFloat | None = None
+    max_digits: PositiveInt | None = None
+    max_integer_digits: PositiveInt | None = None
+    max_fraction_digits: PositiveInt | None = None
+    overflow: Literal["error", "fallback"] | None = None
+
+
+class Nupa(Section):
+    tasks: str | list[str] = "base"
+    min_length: int = 1
+    max_length: int = 7
+    sig: Sig = "official"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        select_tasks(self.tasks)
+        check_options(self.min_length, self.max_length, self.sig)
+        return self
+
+
+class Data(Section):
+    file: str | None = None
+    prompt_column: str = "prompt"
+    completion_column: str = "completion"
+    nupa: Nupa = Nupa()
+    length_pool: PositiveInt = 1
+
+
+class Muon(Section):
+    learning_rate: PositiveFloat = 0.01
+    embedding_learning_rate: PositiveFloat | None = None
+    momentum: Share = 0.95
+    weight_decay: NonNegativeFloat = 0.05
+
+
+class Training(Section):
+    """`muon`, and the arguments of `TrainingArguments`."""
+
+    model_config = ConfigDict(extra="allow")
+    muon: Muon | None = None
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return ["muon", *_ARGUMENT_TYPES]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        assert self.model_extra is not None
+        return self.model_extra
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name, value in self.arguments.items():
+            if name in _NOT_IN_RECIPES:
+                raise ValueError(f"{name} cannot stand in a recipe: {_NOT_IN_RECIPES[name]}")
+            kind: Any = _ARGUMENT_TYPES[name]
+            if value is False and name.endswith("_strategy"):
+                self.arguments[name] = "no"  # which YAML reads as false
+            elif kind in (int, float, bool, int | None, float | None, bool | None):
+                try:
+                    self.arguments[name] = TypeAdapter(kind).validate_python(value)
+                except ValidationError as error:
+                    raise ValueError(f"{name} is {value!r}. {error.errors()[0]['msg']}") from None
+            if name in _POSITIVE and self.arguments[name] <= 0:
+                raise ValueError(f"{name} is {value!r}. Make it greater than 0")
+        if self.muon is not None and "optim" in self.arguments:
+            raise ValueError("optim and muon each choose the optimizer. Remove one (muon: null)")
+        return self
+
+
+class Eval(Section):
+    file: str | None = None
+    holdout: Share = 0.1
+    per_length: PositiveInt = 10
+    periodic_items: PositiveInt = 256
+
+
+class Recipe(Section):
+    format_version: int = FORMAT_VERSION
+    backbone: Backbone
+    method: Method = Method()
+    data: Data = Data()
+    training: Training = Training()
+    eval: Eval = Eval()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        arguments = self.training.arguments
+        if self.data.file is None and arguments.get("max_steps", 0) < 1:
+            raise ValueError(
+                "the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file"
+            )
+        if self.method.name == "numvalue" and arguments.get("label_smoothing_factor"):
+            raise ValueError(
+                "with training.label_smoothing_factor, Trainer would drop L_emb and L_rec. Remove it"
+            )
+        return self

@@ -1,0 +1,102 @@
+"""Recipes from YAML files, built-in names and `key=value` overrides."""
+
+import copy
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from numvalue.data.files import read_text
+from numvalue.errors import NumValueError, check_version, suggest
+from numvalue.training.recipe import FORMAT_VERSION, Recipe
+
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
+
+DEFAULT_RECIPE = "nupa-quick"
+_BUILT_IN = {path.stem: path for path in (Path(__file__).parents[1] / "recipes").glob("*.yaml")}
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-3` as a number, as YAML 1.2 does, and refuses a key that stands twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {key.value!r} stands twice", problem_mark=key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789"
+)
+
+
+def _parse(text: str, place: object) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
+        raise NumValueError(f"{place}{line}: not valid YAML ({problem}). Mend it there.") from None
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """`training.seed=3` as a dotted key and a value, which is read as YAML."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise NumValueError(f"--set {text}: write it as key=value, such as training.learning_rate=1e-3.")
+    return key.strip(), _parse(value, f"--set {text}")
+
+
+def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
+    """A checked recipe, with the paths of its data files made absolute."""
+    if isinstance(source, Mapping):
+        place, content = "The recipe", copy.deepcopy(dict(source))
+    else:
+        place, path = f"Recipe {source}", _BUILT_IN.get(str(source), Path(source))
+        if not path.is_file():
+            raise NumValueError(
+                f"There is no recipe file or built-in recipe {source}. {suggest(str(source), _BUILT_IN)}"
+            )
+        content = _parse(read_text(path), place)
+    if not isinstance(content, dict):
+        raise NumValueError(f"{place}: expected the sections {', '.join(Recipe.model_fields)}.")
+    for key, value in (overrides or {}).items():
+        _set(content, key, copy.deepcopy(value))
+    check_version(f"{place}: format_version", content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
+    for section in (content.get("data"), content.get("eval")):
+        if isinstance(section, dict) and isinstance(section.get("file"), str | os.PathLike):
+            section["file"] = str(Path(section["file"]).expanduser().absolute())
+    try:
+        return Recipe.model_validate(content)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        found = "" if problem["type"] in ("value_error", "missing") else f", not {problem['input']!r}"
+        end = "" if message.endswith("?") else "."
+        raise NumValueError(f"{place}{key and f', {key}'}: {message}{found}{end}") from None
+
+
+def save_recipe(recipe: Recipe, path: Path) -> None:
+    path.write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False), encoding="utf-8")
+
+
+def _set(content: dict[str, Any], dotted: str, value: Any) -> None:
+    *sections, last = dotted.split(".")
+    for section in sections:
+        if content.get(section) is None:
+            content[section] = {}
+        content = content[section]
+        if not isinstance(content, dict):
+            raise NumValueError(f"Cannot set {dotted}: {section} is a value, not a section. Set it directly.")
+    content[last] = value
