@@ -1,6 +1,7 @@
 """`attach` and `load`: where tokenizer and model meet."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -86,7 +87,7 @@ def attach(
     tokenizer, spellings = add_number_rule(tokenizer)
     num_token_id = tokenizer.convert_tokens_to_ids(NUM_TOKEN)
     measured = _measure(backbone, num_token_id)
-    _add_row(backbone, num_token_id)
+    _add_row(backbone, num_token_id, spellings)
     table = spelling_table(spellings)
     config = NumValueConfig(
         text_config=backbone.config,
@@ -187,11 +188,21 @@ def _measure(backbone: PreTrainedModel, tokens: int) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _add_row(backbone: PreTrainedModel, token_id: int) -> None:
-    """Give `<num>` the mean of the other tokens' rows: its logit then never exceeds the best of theirs."""
+def _add_row(backbone: PreTrainedModel, token_id: int, spellings: list[bytes]) -> None:
+    """Give `<num>` the mean row of the single digits, since it is due where they are.
+
+    Its logit is then the mean of theirs: near enough to be learned quickly, and never the greatest.
+    """
     if token_id >= len(backbone.get_input_embeddings().weight):
         backbone.resize_token_embeddings(token_id + 1, mean_resizing=False)
+        # That resized in place, and a graph from before, if one is still alive, would hold the old shape.
+        modules = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
+        own = [(module, *named) for module in modules for named in module.named_parameters(recurse=False)]
+        fresh = {weight: torch.nn.Parameter(weight.data, weight.requires_grad) for _, _, weight in own}
+        for module, name, weight in own:
+            setattr(module, name, fresh[weight])
+    digits = [index for index, text in enumerate(spellings) if re.fullmatch(b" ?[0-9]", text)]
     head = backbone.get_output_embeddings()
     for rows in (backbone.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
         if rows is not None:
-            rows[token_id] = rows[:token_id].mean(0)
+            rows[token_id] = rows[digits].mean(0)

@@ -15,6 +15,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from numvalue.attach import attach, load, load_model, load_tokenizer, loading
 from numvalue.errors import NumValueError, suggest
@@ -90,14 +91,8 @@ def _fresh(
 ) -> PreTrainedModel:
     model_type = str(settings.model_type) if stored is None else stored.model_type
     if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        hint = (
-            suggest(model_type, CONFIG_MAPPING.keys() - {model_type})
-            if model_type not in CONFIG_MAPPING
-            else ""
-        )
-        raise NumValueError(
-            f"backbone: transformers has no causal LM of type {model_type!r}. {hint or 'Try llama.'}"
-        )
+        hint = suggest(model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) or "Try llama."
+        raise NumValueError(f"backbone: transformers has no causal LM of type {model_type!r}. {hint}")
     cls = CONFIG_MAPPING[model_type]
     _check_keys(settings, cls() if stored is None else stored)
     values = {} if stored is None else stored.to_dict()

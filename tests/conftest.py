@@ -1,0 +1,125 @@
+"""Tiny offline models and tokenizers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import numvalue
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the models are too small to gain from more
+
+TINY = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+}
+
+
+@pytest.fixture(scope="session")
+def base_tokenizer():
+    return numvalue.build_tokenizer(["12 + 7 = 19", "it is 3 and 4"] * 10)
+
+
+@pytest.fixture
+def make_backbone(base_tokenizer):
+    def make(model_type="llama", load_options=None, **config):
+        torch.manual_seed(0)
+        ids = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None, "vocab_size": len(base_tokenizer)}
+        # Large weights, so that a wrong vector moves the logits well past any tolerance.
+        config = AutoConfig.for_model(model_type, **{**TINY, **ids, "initializer_range": 0.2, **config})
+        return AutoModelForCausalLM.from_config(config, **(load_options or {})).eval()
+
+    return make
+
+
+@pytest.fixture
+def make_model(make_backbone, base_tokenizer):
+    def make(backbone=None, **options):
+        backbone = make_backbone() if backbone is None else backbone
+        return numvalue.attach(backbone, base_tokenizer, **{"encoder_size": 16, **options})[0]
+
+    return make
+
+
+@pytest.fixture(params=["gru", "mlp"])
+def model(request, make_model):
+    return make_model(encoder=request.param)
+
+
+@pytest.fixture
+def tokenizer(make_backbone, base_tokenizer):
+    return numvalue.attach(make_backbone(), base_tokenizer)[1]
+
+
+@pytest.fixture
+def encode(tokenizer):
+    """`encode(("1 + 1 =", " 2"), ...)`: a padded batch whose answers are labelled."""
+
+    def run(*pairs, side="right"):
+        rows = [[tokenizer.encode(text) for text in pair] for pair in pairs]
+        ids = {"input_ids": [prompt + answer for prompt, answer in rows]}
+        batch = dict(tokenizer.pad(ids, padding_side=side, return_tensors="pt"))
+        prompt_lengths = torch.tensor([len(prompt) for prompt, _ in rows])[:, None]
+        answer = (batch["attention_mask"].cumsum(1) > prompt_lengths) & (batch["attention_mask"] == 1)
+        return {**batch, "labels": batch["input_ids"].where(answer, -100)}
+
+    return run
+
+
+@pytest.fixture
+def tiny_recipe():
+    return {
+        "backbone": {"model_type": "llama", "config": dict(TINY)},
+        "method": {"encoder": "mlp", "encoder_size": 16},
+        "data": {
+            "nupa": {"tasks": ["max_Integer_Integer_Integer", "length"], "max_length": 3},
+            "length_pool": 2,
+        },
+        "training": {
+            "max_steps": 6,
+            "per_device_train_batch_size": 4,
+            "learning_rate": 0.003,
+            "logging_steps": 2,
+            "eval_steps": 3,
+            "save_steps": 3,
+            "use_cpu": True,
+            "muon": {},
+        },
+        "eval": {"per_length": 2, "periodic_items": 4},
+    }
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    folder = os.environ.get("NUMVALUE_TEST_DATA")
+    if not folder:
+        pytest.skip("NUMVALUE_TEST_DATA does not name the folder of reference data")
+    return Path(folder)
+
+
+@pytest.fixture
+def run_python(tmp_path):
+    """Run code in a new process, and return what it printed."""
+
+    def run(code, *arguments):
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        environment = {**os.environ, "HF_MODULES_CACHE": str(tmp_path / "modules")}
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run

@@ -1,0 +1,108 @@
+import json
+import sys
+
+import pytest
+import yaml
+
+from numvalue.cli import main
+
+PLUGIN = """
+import numvalue, torch
+
+@numvalue.register_encoder("first-digit")
+class FirstDigit(torch.nn.Embedding):
+    def __init__(self, config):
+        super().__init__(10, config.embedding_size)
+
+    def forward(self, numbers):
+        return super().forward(numbers.whole[:, 0])
+"""
+
+
+@pytest.fixture
+def cli(tmp_path, tiny_recipe, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(tiny_recipe))
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(list(arguments))
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+def test_data_train_eval_and_generate(cli, tmp_path):
+    cli("data", "nupa", "--out", "items.json", "--tasks", "length", "--min-length", "6", "--per-length", "2")
+    trained = cli("train", "tiny.yaml", "--max-steps", "2", "--set", "training.seed=3")
+    own = json.loads(cli("eval", "runs/tiny", "--json").out)
+    scored = cli("eval", "runs/tiny", "--data", "items.json")
+
+    assert trained.out.lstrip().startswith("Exact match by task and length") and "step" not in trained.out
+    assert "loss_rec" in trained.err and "eval_exact_match" in trained.err
+    assert json.loads((tmp_path / "runs/tiny/run.json").read_text())["seed"] == 3
+    assert own.items() <= json.loads((tmp_path / "runs/tiny/results.json").read_text()).items()
+    assert {"exact_match", "digit_match", "dlength"} <= set(own)
+    assert "length Float" in scored.out and "over 8 items" in scored.out
+    lines = (tmp_path / "runs/tiny/eval-2/predictions.jsonl").read_text().splitlines()
+    first = json.loads(lines[0])
+    assert len(lines) == 8
+    assert (
+        cli("generate", "runs/tiny", first["prompt"], "--max-new-tokens", "14").out
+        == first["generated"].strip() + "\n"
+    )
+
+
+def test_a_plugin_brings_its_encoder_to_each_command(cli, tmp_path, run_python):
+    (tmp_path / "first_digit.py").write_text(PLUGIN)
+    cli(
+        "train", "tiny.yaml", "--out", "run", "--set", "method.encoder=first-digit", "--plugin", "first_digit"
+    )
+
+    code = """
+from numvalue.cli import main
+for extra in ([], ["--plugin", "first_digit.py"]):
+    try:
+        main(["generate", "run", "1 + 1 =", *extra])
+    except SystemExit as stop:
+        print("status", stop.code)
+"""
+    assert [line for line in run_python(code).splitlines() if line.startswith("status")] == [
+        "status 2",
+        "status 0",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "nupa-quik"], "Did you mean 'nupa-quick'"),
+        (
+            ["train", "--set", "method.encodr=gru"],
+            "method: there is no key 'encodr'. Did you mean 'encoder'?",
+        ),
+        (["train", "--set", "seed"], "key=value"),
+        (["train", "tiny.yaml", "--set", "training.lr_scheduler_type=wavy"], "wavy"),
+        (["train", "tiny.yaml", "--set", "data.file=bad.jsonl"], "bad.jsonl, line 2"),
+        (["train", "tiny.yaml", "--out", "."], "is in use"),
+        (["train", "tiny.yaml", "--out", "bad.jsonl/run"], "Not a directory"),
+        (["train", "--out", "gone", "--resume"], "gone holds no run to resume"),
+        (["train", "--plugin", "no_such_plugin"], "Cannot import the plugin no_such_plugin"),
+        (["eval", "./runs/a/gone"], "no such folder"),
+        (["eval", ".", "--data", "gone.csv"], "Cannot read gone.csv"),
+        (["generate", "./runs/a/gone", "1"], "no such folder"),
+        (["data", "nupa", "--out", "bad.jsonl"], "exists already"),
+        (["data", "nupa", "--out", "items.txt"], ".jsonl"),
+    ],
+)
+def test_a_mistake_ends_in_one_message_and_changes_nothing(cli, tmp_path, arguments, message):
+    (tmp_path / "bad.jsonl").write_text('{"prompt": "a", "completion": "1"}\n{oops}\n')
+
+    printed = cli(*arguments, status=2)
+
+    assert printed.out == "" and printed.err.count("\n") == 1
+    assert printed.err.startswith("Error: ") and message in printed.err
+    assert {path.name for path in tmp_path.iterdir()} == {"tiny.yaml", "bad.jsonl"}

@@ -1,0 +1,44 @@
+import ast
+import re
+from pathlib import Path
+
+import numvalue
+
+ROOT = Path(numvalue.__file__).parent
+LEAVES = {"errors", "console", "folders"}
+MAY_IMPORT = {
+    **{leaf: set() for leaf in LEAVES},
+    "numerals": set(),
+    "tokenization": {"numerals"},
+    "data": {"numerals"},
+    "modeling": {"numerals"},
+    "attach": {"numerals", "tokenization", "modeling"},
+    "eval": {"numerals", "tokenization", "data", "modeling", "attach"},
+    "training": {"numerals", "tokenization", "data", "modeling", "attach", "eval"},
+}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            for name in (
+                [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
+            ):
+                if name.split(".")[0] == "numvalue":
+                    yield [*name.split("."), "__init__"][1]
+
+
+def test_imports_run_one_way():
+    for path in ROOT.rglob("*.py"):
+        layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        if layer not in ("cli", "__init__", "__main__"):
+            assert set(imported(path)) <= {layer, *LEAVES, *MAY_IMPORT[layer]}, path
+
+
+def test_the_reference_page_lists_every_public_name():
+    page = (Path(__file__).parents[1] / "docs/reference.md").read_text(encoding="utf-8")
+    listed = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", page))))
+
+    for module in (numvalue, numvalue.data, numvalue.data.nupa):
+        assert set(module.__all__) <= listed
+        assert all(getattr(module, name) is not None for name in module.__all__)
