@@ -138,9 +138,7 @@ def loading(what: str, source: str | os.PathLike[str]) -> Iterator[None]:
     except (OSError, ValueError, SafetensorError) as error:
         folder = Path(source)
         if not folder.is_dir():
-            problem = (
-                "there is no such folder, and no such model could be fetched from the hub. Check the name"
-            )
+            problem = "there is no such folder, and no such model could be fetched from the hub. Check the name"
         elif what == "model" and (folder / "recipe.yaml").exists() and not (folder / "config.json").exists():
             problem = f"its training has not finished. Go on with: numvalue train --out {source} --resume"
         else:
@@ -150,18 +148,14 @@ def loading(what: str, source: str | os.PathLike[str]) -> Iterator[None]:
 
 def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     if isinstance(backbone, NumValueForCausalLM):
-        raise NumValueError(
-            "This model has numvalue attached already. Use it as it is, or open it with load."
-        )
+        raise NumValueError("This model has numvalue attached already. Use it as it is, or open it with load.")
     if (
         not isinstance(backbone, PreTrainedModel)
         or not backbone.can_generate()
         or backbone.config.is_encoder_decoder
         or backbone.get_output_embeddings() is None
     ):
-        raise NumValueError(
-            f"{type(backbone).__name__} is not a causal LM. Load it with AutoModelForCausalLM."
-        )
+        raise NumValueError(f"{type(backbone).__name__} is not a causal LM. Load it with AutoModelForCausalLM.")
     rows = len(backbone.get_input_embeddings().weight)
     needed = sum(token != NUM_TOKEN for token in tokenizer.get_vocab())
     if needed > rows:

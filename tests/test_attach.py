@@ -30,9 +30,7 @@ def saved(make_model, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_backbone_attaches_trains_generates_and_reloads(
-    family, make_backbone, base_tokenizer, encode, tmp_path
-):
+def test_a_backbone_attaches_trains_generates_and_reloads(family, make_backbone, base_tokenizer, encode, tmp_path):
     backbone = make_backbone(family, **FAMILIES[family])
     words = encode(("no numbers", " here"))["input_ids"]
     before = backbone(words).logits
@@ -46,10 +44,7 @@ def test_a_backbone_attaches_trains_generates_and_reloads(
     reloaded = AutoModelForCausalLM.from_pretrained(tmp_path)
 
     assert_close(reloaded(**encode(ROW)).logits, model(**encode(ROW)).logits)
-    tied = [
-        each.get_input_embeddings().weight is each.get_output_embeddings().weight
-        for each in (model, reloaded)
-    ]
+    tied = [each.get_input_embeddings().weight is each.get_output_embeddings().weight for each in (model, reloaded)]
     assert tied[0] == tied[1]
     prompt = AutoTokenizer.from_pretrained(tmp_path)(ROW[0], return_tensors="pt")
     assert prompt["input_ids"].tolist() == [tokenizer.encode(ROW[0])]
@@ -100,9 +95,7 @@ print(model(**tokenizer("12 + 7 = 19", return_tensors="pt")).logits[0, -1].tolis
 
     assert_close(logits, numvalue.load(saved)[0](encode(("12 + 7 = 19", ""))["input_ids"]).logits[0, -1])
     assert [path.name for path in (tmp_path / "again").glob("*.py")] == ["modeling_numvalue.py"]
-    before, after = (
-        json.loads((folder / "config.json").read_text()) for folder in (saved, tmp_path / "again")
-    )
+    before, after = (json.loads((folder / "config.json").read_text()) for folder in (saved, tmp_path / "again"))
     assert after["auto_map"] == before["auto_map"]
 
 
@@ -164,9 +157,7 @@ def test_a_bfloat16_backbone_keeps_its_float32_buffers(make_backbone, make_model
     model(**encode(ROW)).loss.backward()
 
     assert model.backbone.model.rotary_emb.inv_freq.dtype == torch.float32
-    assert all(
-        weight.grad.dtype == torch.bfloat16 and weight.grad.isfinite().all() for weight in model.parameters()
-    )
+    assert all(weight.grad.dtype == torch.bfloat16 and weight.grad.isfinite().all() for weight in model.parameters())
 
 
 def test_vectors_match_the_size_of_scaled_embeddings(make_backbone, make_model):
@@ -181,9 +172,7 @@ def test_vectors_match_the_size_of_scaled_embeddings(make_backbone, make_model):
 
 def test_tokens_added_later_end_a_number(model, encode):
     model.resize_token_embeddings(400, mean_resizing=False)
-    ids = torch.cat(
-        [encode(("12", ""))["input_ids"], torch.tensor([[399]]), encode(("a3", ""))["input_ids"][:, 1:]], 1
-    )
+    ids = torch.cat([encode(("12", ""))["input_ids"], torch.tensor([[399]]), encode(("a3", ""))["input_ids"][:, 1:]], 1)
 
     states = model(ids, output_number_states=True).number_states
 

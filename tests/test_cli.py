@@ -51,16 +51,13 @@ def test_data_train_eval_and_generate(cli, tmp_path):
     first = json.loads(lines[0])
     assert len(lines) == 8
     assert (
-        cli("generate", "runs/tiny", first["prompt"], "--max-new-tokens", "14").out
-        == first["generated"].strip() + "\n"
+        cli("generate", "runs/tiny", first["prompt"], "--max-new-tokens", "14").out == first["generated"].strip() + "\n"
     )
 
 
 def test_a_plugin_brings_its_encoder_to_each_command(cli, tmp_path, run_python):
     (tmp_path / "first_digit.py").write_text(PLUGIN)
-    cli(
-        "train", "tiny.yaml", "--out", "run", "--set", "method.encoder=first-digit", "--plugin", "first_digit"
-    )
+    cli("train", "tiny.yaml", "--out", "run", "--set", "method.encoder=first-digit", "--plugin", "first_digit")
 
     code = """
 from numvalue.cli import main

@@ -21,9 +21,7 @@ MAY_IMPORT = {
 def imported(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom | ast.Import):
-            for name in (
-                [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]
-            ):
+            for name in [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]:
                 if name.split(".")[0] == "numvalue":
                     yield [*name.split("."), "__init__"][1]
 

@@ -73,6 +73,4 @@ def test_the_finder_covers_every_digit_of_gsm8k_answers(reference_data):
     finals = [json.loads(line)["answer"].rpartition("####")[2].strip() for line in lines]
 
     assert finals
-    assert [[number.text for number in find_numbers(final)] for final in finals] == [
-        [final] for final in finals
-    ]
+    assert [[number.text for number in find_numbers(final)] for final in finals] == [[final] for final in finals]

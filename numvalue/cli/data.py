@@ -16,15 +16,11 @@ app = typer.Typer(help="Write benchmark data.", no_args_is_help=True)
 @app.command("nupa")
 def command(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A new .json (official layout) or .jsonl file.")],
-    tasks: Annotated[
-        str, typer.Option(help="'base' (41), 'all' (53), or operations and names with commas.")
-    ] = "base",
+    tasks: Annotated[str, typer.Option(help="'base' (41), 'all' (53), or operations and names with commas.")] = "base",
     min_length: Annotated[int, typer.Option(help="The least length.")] = 1,
     max_length: Annotated[int, typer.Option(help="The greatest length.")] = 7,
     per_length: Annotated[int, typer.Option(help="Items of each task and length, where so many exist.")] = 10,
-    split: Annotated[
-        str, typer.Option(help="test, validation or train. They never share a prompt.")
-    ] = "test",
+    split: Annotated[str, typer.Option(help="test, validation or train. They never share a prompt.")] = "test",
     seed: Annotated[int, typer.Option(help="Chooses the items within the split.")] = 0,
     sig: Annotated[str, typer.Option(help="official (with its wrong roundings) or correct.")] = "official",
     plugins: Plugins = None,

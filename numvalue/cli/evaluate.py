@@ -16,21 +16,13 @@ def command(
     run: Source,
     data: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE", help="JSON Lines, CSV or official NUPA. By default the run's own test set."
-        ),
+        typer.Option(metavar="FILE", help="JSON Lines, CSV or official NUPA. By default the run's own test set."),
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="Where the predictions go. By default a new folder in RUN.")
-    ] = None,
-    tasks: Annotated[
-        str | None, typer.Option(help="Only these tasks, with commas; 'base' is NUPA's 41.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(help="Where the predictions go. By default a new folder in RUN.")] = None,
+    tasks: Annotated[str | None, typer.Option(help="Only these tasks, with commas; 'base' is NUPA's 41.")] = None,
     min_length: Annotated[int | None, typer.Option(help="Only items of this length or more.")] = None,
     max_length: Annotated[int | None, typer.Option(help="Only items of this length or less.")] = None,
-    per_length: Annotated[
-        int | None, typer.Option(min=1, help="Sample this many of each task and length.")
-    ] = None,
+    per_length: Annotated[int | None, typer.Option(min=1, help="Sample this many of each task and length.")] = None,
     prompt_column: Annotated[str, typer.Option(help="The prompts' column in --data.")] = "prompt",
     completion_column: Annotated[str, typer.Option(help="The answers' column in --data.")] = "completion",
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts answered at once.")] = 64,
@@ -59,6 +51,4 @@ def command(
         out=folder,
     )
     print_results(results, as_json)
-    stderr.print(
-        f"Scored {results['items']} of {results['items_offered']} items. The predictions are in {folder}"
-    )
+    stderr.print(f"Scored {results['items']} of {results['items_offered']} items. The predictions are in {folder}")

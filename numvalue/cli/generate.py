@@ -10,9 +10,7 @@ from numvalue.cli.shared import Plugins, Source, import_plugins, load
 
 def command(
     run: Source,
-    prompt: Annotated[
-        str, typer.Argument(metavar="PROMPT", help="Put -- before a prompt that starts with a minus.")
-    ],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Put -- before a prompt that starts with a minus.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 64,
     plugins: Plugins = None,
 ) -> None:

@@ -18,19 +18,13 @@ def command(
         str | None,
         typer.Argument(metavar="[RECIPE]", help="nupa-quick (the default), nupa-paper or a YAML file."),
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")
-    ] = None,
-    max_steps: Annotated[
-        int | None, typer.Option(min=1, help="Short for --set training.max_steps=N.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")] = None,
+    max_steps: Annotated[int | None, typer.Option(min=1, help="Short for --set training.max_steps=N.")] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe. May be repeated."),
     ] = None,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")
-    ] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
     as_json: AsJson = False,
     plugins: Plugins = None,
 ) -> None:

@@ -34,9 +34,7 @@ def read(
     columns = (prompt_column, completion_column)
     suffix = path.suffix.lower()
     if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
-        raise NumValueError(
-            f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json."
-        )
+        raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
     text = read_text(path)
     if suffix != ".json":
         records = _table(text, path, columns) if suffix in (".csv", ".tsv") else _lines(text, path)
@@ -45,9 +43,7 @@ def read(
         examples = list(from_layout(content, path))
     else:
         listed = content if isinstance(content, list) else [content]
-        examples = [
-            _example(each, f"{path}, record {number}", columns) for number, each in enumerate(listed, 1)
-        ]
+        examples = [_example(each, f"{path}, record {number}", columns) for number, each in enumerate(listed, 1)]
     if not examples:
         raise NumValueError(f"{path} holds no examples. Add rows with a {columns[0]!r} and a {columns[1]!r}.")
     return examples
@@ -109,9 +105,7 @@ def _table(text: str, path: Path, columns: tuple[str, str]) -> Records:
             f"{path}: no header names the columns {columns[0]!r} and {columns[1]!r}; line 1 is {first}. {_OTHER_NAMES}"
         )
     if "".join(lines[:above]).strip(f"{delimiter} \n"):
-        logger.warning(
-            "%s: the header is on line %d. What stands above it is not read as data.", path, above + 1
-        )
+        logger.warning("%s: the header is on line %d. What stands above it is not read as data.", path, above + 1)
     for column in columns:
         if [*map(_key, header)].count(_key(column)) > 1:
             raise NumValueError(f"{path}, line {above + 1}: two columns are named {column!r}. Rename one.")
@@ -133,9 +127,7 @@ def _table(text: str, path: Path, columns: tuple[str, str]) -> Records:
                 yield origin, dict(zip(header, row, strict=False))
             origin = f"{path}, line {above + 2 + reader.line_num}"
     except csv.Error as error:
-        raise NumValueError(
-            f"{origin}: not valid CSV ({error}). Close each quote, and double those inside."
-        ) from None
+        raise NumValueError(f"{origin}: not valid CSV ({error}). Close each quote, and double those inside.") from None
 
 
 def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
@@ -151,9 +143,7 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
         value = record.get(column, fields[_key(column)])
         if not isinstance(value, str) or not value.strip():
             found = shorten(json.dumps(value))
-            raise NumValueError(
-                f"{origin}: {column!r} is {found}. Give it a text or a number, or remove the row."
-            )
+            raise NumValueError(f"{origin}: {column!r} is {found}. Give it a text or a number, or remove the row.")
         texts.append(value)
     task, length = fields.get("task"), str(fields.get("length")).strip()
     task = task.strip() or None if isinstance(task, str) else None

@@ -45,9 +45,7 @@ def extract(kind: str, text: str) -> str:
 
 def score_nupa(kind: str, prediction: str, answer: str) -> Scores:
     """NUPA's official metrics for an extracted prediction. `9123` against `123` gives (0, 1.0, 1)."""
-    return _compare(
-        prediction == answer, notation.parts(prediction), notation.parts(answer), _ANSWERS[kind][1]
-    )
+    return _compare(prediction == answer, notation.parts(prediction), notation.parts(answer), _ANSWERS[kind][1])
 
 
 def score_text(prediction: str, answer: str) -> Scores:
@@ -68,6 +66,4 @@ def _compare(exact: bool, predicted: Sequence[str], expected: Sequence[str], end
         step = -1 if end == "r" else 1
         equal += sum(a == b for a, b in zip(ours[::step], theirs[::step], strict=False))
     digits = sum(map(len, expected))
-    return Scores(
-        int(exact), equal / digits if digits else float(exact), abs(sum(map(len, predicted)) - digits)
-    )
+    return Scores(int(exact), equal / digits if digits else float(exact), abs(sum(map(len, predicted)) - digits))

@@ -102,9 +102,7 @@ def _label(task: str) -> str:
 
 
 def _frame(predictions: list[dict[str, Any]]) -> pd.DataFrame:
-    frame = pd.DataFrame(predictions, columns=["task", "length", "finished", *METRICS]).fillna(
-        {"task": _NO_TASK}
-    )
+    frame = pd.DataFrame(predictions, columns=["task", "length", "finished", *METRICS]).fillna({"task": _NO_TASK})
     frame["bucket"] = [bucket(record["task"], record["length"]) for record in predictions]
     return frame
 

@@ -26,9 +26,7 @@ def padding_id(tokenizer: PreTrainedTokenizerBase) -> int:
     return next(each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if each is not None)
 
 
-def encode(
-    examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
-) -> list[Row]:
+def encode(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[Row]:
     """Tokenize prompt and completion apart, as generation meets them. A row that does not fit is refused.
 
     Spaces at a prompt's end move to the completion, since `<num>` stands before a number's space.
@@ -36,9 +34,7 @@ def encode(
     if not examples:
         return []
     prompts = [example.prompt.rstrip(" ") for example in examples]
-    completions = [
-        each.prompt[len(prompt) :] + each.completion for each, prompt in zip(examples, prompts, strict=True)
-    ]
+    completions = [each.prompt[len(prompt) :] + each.completion for each, prompt in zip(examples, prompts, strict=True)]
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     options = {"return_attention_mask": False, "verbose": False}
     rows = [
@@ -52,9 +48,7 @@ def encode(
     limit = context_length(config)
     for example, row in zip(examples, rows, strict=True):
         if not row.prompt:
-            raise NumValueError(
-                f"{_place(example)}: the prompt is empty. Give the model some text to continue."
-            )
+            raise NumValueError(f"{_place(example)}: the prompt is empty. Give the model some text to continue.")
         if limit is not None and (size := len(row.prompt) + len(row.completion)) > limit:
             raise NumValueError(
                 f"{_place(example)}: the row has {size} tokens, but the model's context holds {limit}. "

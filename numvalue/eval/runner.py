@@ -134,13 +134,9 @@ def _select(
         for example in chosen:
             cells[example.task, _length(example)].append(example)
         rng = Random(_OFFICIAL_SEED)
-        chosen = [
-            each for cell in cells.values() for each in rng.sample(cell, max(0, min(sample, len(cell))))
-        ]
+        chosen = [each for cell in cells.values() for each in rng.sample(cell, max(0, min(sample, len(cell))))]
     if not chosen:
-        raise NumValueError(
-            f"None of the {len(examples)} examples is left to score. Widen the tasks or the lengths."
-        )
+        raise NumValueError(f"None of the {len(examples)} examples is left to score. Widen the tasks or the lengths.")
     return chosen
 
 
@@ -154,9 +150,7 @@ def _warn_of_overlap(examples: Sequence[Example]) -> None:
         )
 
 
-def _batches(
-    prompts: list[list[int]], budgets: list[int], size: int, context: int | None
-) -> Iterator[list[int]]:
+def _batches(prompts: list[list[int]], budgets: list[int], size: int, context: int | None) -> Iterator[list[int]]:
     """Indices of rows with like budgets. In a batch, the longest prompt and budget together fit the context."""
     batch: list[int] = []
     widest = 0
@@ -183,9 +177,7 @@ def _generate(
         raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
     context, pad = context_length(model.config), padding_id(tokenizer)
     if context is not None:
-        budgets = [
-            max(1, min(budget, context - len(ids))) for budget, ids in zip(budgets, prompts, strict=True)
-        ]
+        budgets = [max(1, min(budget, context - len(ids))) for budget, ids in zip(budgets, prompts, strict=True)]
     own = model.generation_config.eos_token_id
     ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
 
@@ -201,9 +193,7 @@ def _generate(
             for batch in _batches(prompts, budgets, batch_size, context):
                 lengths = torch.tensor([len(prompts[index]) for index in batch])
                 width = int(lengths.max())
-                ids = torch.tensor(
-                    [[pad] * (width - len(prompts[index])) + prompts[index] for index in batch]
-                )
+                ids = torch.tensor([[pad] * (width - len(prompts[index])) + prompts[index] for index in batch])
                 written = model.generate(
                     input_ids=ids.to(model.device),
                     attention_mask=(torch.arange(width) >= width - lengths[:, None]).long().to(model.device),
@@ -211,7 +201,6 @@ def _generate(
                     do_sample=False,
                     num_beams=1,
                     repetition_penalty=1.0,
-                    use_cache=True,
                     pad_token_id=pad,
                     eos_token_id=ends or None,
                 )

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -64,7 +65,7 @@ class NumValueConfig(PreTrainedConfig):
         embedding_size: int = 0,
         embedding_rms: float = 1.0,
         state_size: int = 0,
-        spelling_shape: tuple[int, int] = (0, 0),
+        spelling_shape: Sequence[int] = (0, 0),
         format_version: int = FORMAT_VERSION,
         grammar_version: int = GRAMMAR_VERSION,
         **kwargs: Any,
@@ -77,7 +78,7 @@ class NumValueConfig(PreTrainedConfig):
             # The base class hands these down. Its None would leave a live backbone without a causal mask.
             kwargs.setdefault("attn_implementation", text_config._attn_implementation)
             kwargs.setdefault("experts_implementation", text_config._experts_implementation)
-        self.text_config = text_config
+        self.text_config: Any = text_config
         self.format_version = format_version
         self.grammar_version = grammar_version
         self.encoder = encoder
@@ -112,9 +113,7 @@ class NumValueConfig(PreTrainedConfig):
             weight = getattr(self, name)
             if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
                 raise NumValueError(f"{name} is {weight!r}. Give a finite number, 0 or more.")
-        optional = [
-            name for name in ("max_integer_digits", "max_fraction_digits") if getattr(self, name) is not None
-        ]
+        optional = [name for name in ("max_integer_digits", "max_fraction_digits") if getattr(self, name) is not None]
         for name in ("encoder_size", "max_digits", *optional):
             size = getattr(self, name)
             if not isinstance(size, int) or size < 1:

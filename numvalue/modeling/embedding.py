@@ -1,5 +1,6 @@
 """The two vectors that can stand at `<num>`: f(x), from the value, and proj(h), from the state before."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +12,8 @@ from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.values import NumberDigits, past_limit
 from numvalue.numerals import Numeral
+
+logger = logging.getLogger(__name__)
 
 
 def _with_rms(vectors: Tensor, rms: float) -> Tensor:
@@ -25,10 +28,20 @@ class ValueEmbedding(nn.Module):
         self.config = config
         self.network = encoder_class(config)(config, **config.encoder_options)
         self.fallback = nn.Parameter(torch.randn(config.embedding_size))
+        self._warned = False
 
-    def forward(self, values: Sequence[Numeral | None]) -> tuple[Tensor, Tensor]:
-        """(N, E) vectors, and (N,) whether each was encoded. None and values past the limits get the fallback."""
-        distinct = [value for value in dict.fromkeys(values) if value and not past_limit(value, self.config)]
+    def forward(
+        self, values: Sequence[Numeral | None], rows: Tensor | None = None, excused: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """(N, E) vectors, and (N,) whether each was encoded. The others, such as None, get the fallback.
+
+        A value past the limits is refused, with its row among `rows` (N,), unless the config allows the
+        fallback or `excused` (N,) is set for it.
+        """
+        problems = {value: past_limit(value, self.config) for value in dict.fromkeys(values) if value}
+        distinct = [value for value, problem in problems.items() if problem is None]
+        if len(distinct) < len(problems):
+            self._report([problems[value] if value else None for value in values], rows, excused)
         device = self.fallback.device
         vectors = self.fallback[None]
         if distinct:
@@ -39,9 +52,19 @@ class ValueEmbedding(nn.Module):
                     f"numbers. Return one vector of config.embedding_size ({self.config.embedding_size}) for each."
                 )
             vectors = torch.cat([vectors, encoded.to(vectors.dtype)])
-        row_of: dict[Numeral | None, int] = {value: row for row, value in enumerate(distinct, 1)}
-        rows = torch.tensor([row_of.get(value, 0) for value in values], dtype=torch.long, device=device)
-        return F.embedding(rows, _with_rms(vectors, self.config.embedding_rms)), rows > 0
+        place_of: dict[Numeral | None, int] = {value: place for place, value in enumerate(distinct, 1)}
+        picks = torch.tensor([place_of.get(value, 0) for value in values], dtype=torch.long, device=device)
+        return F.embedding(picks, _with_rms(vectors, self.config.embedding_rms)), picks > 0
+
+    def _report(self, problems: list[str | None], rows: Tensor | None, excused: Tensor | None) -> None:
+        too_long = [index for index, problem in enumerate(problems) if problem]
+        for index in too_long if self.config.overflow == "error" else ():
+            if excused is None or not excused[index]:
+                place = "" if rows is None else f"Row {int(rows[index])} of the batch: "
+                raise NumValueError(f"{place}{problems[index]}")
+        level = logging.DEBUG if self._warned else logging.WARNING
+        logger.log(level, "%d number(s) past the encoder's limits got the fallback vector.", len(too_long))
+        self._warned = True
 
 
 class Projection(nn.Module):

@@ -31,9 +31,7 @@ def register_encoder(name: str) -> Callable[[Encoder], Encoder]:
     def register(cls: Encoder) -> Encoder:
         known = _ENCODERS.get(name, cls)
         if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
-            raise NumValueError(
-                f"The encoder name {name!r} is taken by {known.__qualname__}. Choose another."
-            )
+            raise NumValueError(f"The encoder name {name!r} is taken by {known.__qualname__}. Choose another.")
         _ENCODERS[name] = cls
         return cls
 
@@ -89,9 +87,7 @@ class MLPEncoder(nn.Module):
     def forward(self, numbers: NumberDigits) -> Tensor:
         like = self.hidden.weight
         fraction = F.pad(numbers.fraction, (0, self.fraction_places - numbers.fraction.shape[1]), value=-1)
-        digits = torch.cat(
-            [self._units_first(numbers.whole), fraction, self._units_first(numbers.exponent)], 1
-        )
+        digits = torch.cat([self._units_first(numbers.whole), fraction, self._units_first(numbers.exponent)], 1)
         inputs = torch.cat([_one_hot(digits, like).flatten(1), _features(numbers, like)], 1)
         return self.output(F.gelu(self.hidden(inputs)))
 
@@ -106,9 +102,7 @@ class GRUEncoder(nn.Module):
 
     def __init__(self, config: NumValueConfig) -> None:
         super().__init__()
-        self.whole, self.fraction, self.exponent = (
-            nn.GRU(10, config.encoder_size, batch_first=True) for _ in range(3)
-        )
+        self.whole, self.fraction, self.exponent = (nn.GRU(10, config.encoder_size, batch_first=True) for _ in range(3))
         self.output = nn.Linear(3 * config.encoder_size + _FEATURES, config.embedding_size)
         for gru in (self.whole, self.fraction, self.exponent):
             nn.init.normal_(gru.get_parameter("weight_ih_l0"))  # one input is set at a time

@@ -16,6 +16,7 @@ from transformers.generation import GenerationMode
 from numvalue.errors import NumValueError
 from numvalue.modeling.backbone import no_logits, spread, states_before
 from numvalue.modeling.compat import CACHE
+from numvalue.modeling.inputs import check_shape
 
 if TYPE_CHECKING:
     from numvalue.modeling.model import NumValueForCausalLM
@@ -109,9 +110,7 @@ def _replay(
         rows, columns = (order == turn).nonzero(as_tuple=True)
         states = model._run(input_ids, vectors, no_logits, **inputs).states
         projected = model.projection(states_before(states, mask, rows, columns)).to(vectors)
-        vectors = torch.where(
-            (order == turn)[..., None], spread(projected, rows, columns, order.shape), vectors
-        )
+        vectors = torch.where((order == turn)[..., None], spread(projected, rows, columns, order.shape), vectors)
     return vectors
 
 
@@ -136,12 +135,8 @@ def _resume(
     else:
         numbers, cut = model._read(input_ids, mask), input_ids.shape[1] - new
         if ((numbers.starts < cut) & (numbers.ends > cut)).any():
-            raise NumValueError(
-                "This cache ends inside a number of the prompt. End it before or after the number."
-            )
-    return continue_cache(
-        model, input_ids[:, -new:], None if mask is None else mask[:, -new:], given_mask, state
-    )
+            raise NumValueError("This cache ends inside a number of the prompt. End it before or after the number.")
+    return continue_cache(model, input_ids[:, -new:], None if mask is None else mask[:, -new:], given_mask, state)
 
 
 def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None:
@@ -173,9 +168,7 @@ def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None
 class NumValueGenerationMixin(GenerationMixin):
     """The parts of `NumValueForCausalLM` that `generate()` calls."""
 
-    def generate(
-        self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """The stock `generate()`. The prompt's numbers are given, or those that `given_mask` marks."""
         config, _ = self._prepare_generation_config(generation_config, **kwargs)
         _refuse_inexact(config, kwargs)
@@ -183,7 +176,7 @@ class NumValueGenerationMixin(GenerationMixin):
         if prompt is not None:
             if kwargs.get("given_mask") is None:
                 kwargs["given_mask"] = torch.ones_like(prompt, dtype=torch.bool)
-            self._check_shape("given_mask", kwargs["given_mask"], prompt)
+            check_shape("given_mask", kwargs["given_mask"], prompt)
         return super().generate(inputs, generation_config, *args, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:
@@ -211,9 +204,7 @@ class NumValueGenerationMixin(GenerationMixin):
                 f"{type(self.backbone).__name__} does not decode one token at a time through a Cache, so the "
                 "state before an emitted number is lost. Generate with use_cache=False."
             )
-        inputs["decoding_step"] = Step(
-            vectors, DecodingState(new + (state.length if state else 0), generated=True)
-        )
+        inputs["decoding_step"] = Step(vectors, DecodingState(new + (state.length if state else 0), generated=True))
         return inputs
 
     def _reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:

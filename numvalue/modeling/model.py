@@ -1,6 +1,5 @@
 """`NumValueForCausalLM`: a causal LM whose `<num>` embeddings come from the numbers' values."""
 
-import logging
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -22,12 +21,12 @@ from numvalue.modeling.generation import (
     recall,
     remember,
 )
+from numvalue.modeling.inputs import check_inputs
 from numvalue.modeling.objective import IGNORE, LABELS_WITHHELD, Targets, refuse_backward, warn_backward
 from numvalue.modeling.outputs import NumberStates, NumValueOutput
-from numvalue.modeling.values import Numbers, past_limit, read_numbers
-from numvalue.numerals import Numeral, parse_numeral
-
-logger = logging.getLogger(__name__)
+from numvalue.modeling.prefix import SharedPrefix
+from numvalue.modeling.values import Numbers, read_numbers
+from numvalue.numerals import parse_numeral
 
 
 class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
@@ -35,9 +34,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
 
     config: NumValueConfig
     config_class = NumValueConfig
-    base_model_prefix = (
-        ""  # `base_model` stays the wrapper: a trainer that reached past it would skip our parts
-    )
+    base_model_prefix = ""  # `base_model` stays the wrapper: a trainer that reached past it would skip our parts
     accepts_loss_kwargs = True
     supports_gradient_checkpointing = True
     # The backbone checks for itself what it supports.
@@ -52,10 +49,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
         self.encoder = ValueEmbedding(config).to(first.device, first.dtype)
         self.projection = Projection(config).to(last.device, first.dtype)
-        self.register_buffer(
-            "spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device)
-        )
-        self._warned_of_fallback = False
+        self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
         self.post_init()
 
     def init_weights(self) -> None:
@@ -66,9 +60,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         """Fill what `from_pretrained` did not find in the checkpoint, such as non-persistent buffers."""
         self.backbone.initialize_weights()
         for part in (self.encoder, self.projection):
-            unset = {
-                name: each for name, each in _tensors(part).items() if not hasattr(each, "_is_hf_initialized")
-            }
+            unset = {name: each for name, each in _tensors(part).items() if not hasattr(each, "_is_hf_initialized")}
             fresh = _tensors(type(part)(self.config)) if unset else {}
             for name, tensor in unset.items():
                 tensor.copy_(fresh[name])
@@ -102,13 +94,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     def embed_numbers(self, numbers: Sequence[str]) -> Tensor:
         """f(x) for numbers written as text, such as `["12.5", "-3e8"]`: shape (N, E)."""
         if isinstance(numbers, str) or not all(isinstance(text, str) for text in numbers):
-            raise NumValueError(
-                "embed_numbers takes a list of strings, such as ['12.5']: a float is not exact."
-            )
+            raise NumValueError("embed_numbers takes a list of strings, such as ['12.5']: a float is not exact.")
         values = [parse_numeral(text) for text in numbers]
-        vectors, encoded = self.encoder(values)
-        self._report_limits(values, ~encoded, refusable=~encoded)
-        return vectors
+        return self.encoder(values)[0]
 
     def forward(
         self,
@@ -141,9 +129,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             `loss_terms["proj"]` in eval mode.
         """
         if input_ids is None or kwargs.get("inputs_embeds") is not None:
-            raise NumValueError(
-                "A numvalue model reads values from token ids. Pass input_ids, not inputs_embeds."
-            )
+            raise NumValueError("A numvalue model reads values from token ids. Pass input_ids, not inputs_embeds.")
         cache = past_key_values if cache is None else cache
         if use_cache is None and labels is not None and cache is None:
             use_cache = False
@@ -152,19 +138,15 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         final = {**inputs, CACHE: cache, "use_cache": use_cache}
 
         def keep(states: Tensor) -> Tensor:
-            return (
-                states[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else states[:, logits_to_keep]
-            )
+            return states[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else states[:, logits_to_keep]
 
         if step is None:
-            self._check_inputs(input_ids, labels, given_mask, logits_to_keep, inputs)
+            check_inputs(input_ids, labels, given_mask, logits_to_keep, inputs)
             if labels is None and num_items_in_batch is not None:
                 raise NumValueError(LABELS_WITHHELD)
             if (state := recall(cache)) is not None:
                 if labels is not None or output_number_states:
-                    raise NumValueError(
-                        "labels and output_number_states need the whole text. Leave out the cache."
-                    )
+                    raise NumValueError("labels and output_number_states need the whole text. Leave out the cache.")
                 step = self._cached_step(input_ids, attention_mask, given_mask, state)
 
         if step is not None:
@@ -173,9 +155,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             output = _output(last)
         else:
             targets = None if labels is None else Targets(labels, num_items_in_batch)
-            output = self._two_passes(
-                input_ids, labels, given_mask, targets, keep, inputs, final, output_number_states
-            )
+            output = self._two_passes(input_ids, labels, given_mask, targets, keep, inputs, final, output_number_states)
         return output.to_tuple() if return_dict is False else output
 
     def _two_passes(
@@ -192,31 +172,42 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         mask = inputs["attention_mask"]
         numbers = self._read(input_ids, mask)
         rows, starts = numbers.rows, numbers.starts
-        labelled = (
-            torch.zeros_like(numbers.has_value) if labels is None else numbers.any_token(labels != IGNORE)
-        )
+        labelled = torch.zeros_like(numbers.has_value) if labels is None else numbers.any_token(labels != IGNORE)
         offered = labels is not None if given_mask is None else given_mask[rows, starts].bool()
         given = numbers.has_value & ~labelled & offered
 
-        embedded, encoded = self.encoder(numbers.values)
+        # What a mask leaves unmarked and unlabelled is the model's own output, which is never refused.
+        own_output = None if given_mask is None else ~given & ~labelled
+        embedded, encoded = self.encoder(numbers.values, rows, own_output)
         encoded = encoded.to(given.device)
         too_long = numbers.has_value & ~encoded
-        # What a mask leaves unmarked and unlabelled is the model's own output, which is never refused.
-        self._report_limits(
-            numbers.values, too_long, too_long if given_mask is None else given | labelled, rows
-        )
-
-        def run(vectors: Tensor, select: Callable[[Tensor], Tensor], arguments: dict[str, Any]) -> Pass:
-            return self._run(input_ids, spread(vectors, rows, starts, input_ids.shape), select, **arguments)
 
         one_pass = bool(given.all())
+        prefix = None
+        if not one_pass and self.training and targets and not final["use_cache"] and final[CACHE] is None:
+            prefix = SharedPrefix.plan(self.backbone, starts[~given], inputs)
+
+        vectors = spread(embedded, rows, starts, input_ids.shape)
         if one_pass:
-            first = run(embedded, keep, final)
+            first = self._run(input_ids, vectors, keep, **final)
         else:
-            first = run(embedded, targets.select if targets else no_logits, {**inputs, "use_cache": False})
+            arguments = prefix.first_inputs(inputs) if prefix else {**inputs, "use_cache": False}
+            first = self._run(input_ids, vectors, targets.select if targets else no_logits, **arguments)
         projected = self.projection(states_before(first.states, mask, rows, starts)).to(embedded)
         mixed = torch.where(given.to(embedded.device)[:, None], embedded, projected)
-        second = first if one_pass else run(mixed, keep, final)
+
+        vectors = spread(mixed, rows, starts, input_ids.shape)
+        if one_pass:
+            second = first
+        elif prefix and (suffix := prefix.second_inputs(inputs, input_ids.shape[1])):
+            cut = prefix.length
+            shared = first.states[:, :cut]
+            second = self._run(
+                input_ids[:, cut:], vectors[:, cut:], lambda rest: torch.cat([shared, rest], 1), **suffix
+            )
+            second = Pass({"logits": second.output["logits"]}, second.states)  # nobody asked for the cache
+        else:
+            second = self._run(input_ids, vectors, keep, **final)
 
         guessed = given_mask is None and labels is None and not one_pass
         state = DecodingState(input_ids.shape[1], generated=False, guessed=guessed)
@@ -224,15 +215,15 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
 
         extras: dict[str, Any] = {}
         if targets is not None:
-            proj = targets.cross_entropy(targets.select(second.output.logits))
+            proj = targets.cross_entropy(targets.select(second.output["logits"]))
             terms = {
-                "emb": proj if one_pass else targets.cross_entropy(first.output.logits),
+                "emb": proj if one_pass else targets.cross_entropy(first.output["logits"]),
                 "proj": proj,
                 "rec": targets.reconstruction(projected, embedded, labelled & encoded),
             }
             extras.update(loss=self._loss(terms), loss_terms=terms)
-        elif self.training and len(rows) and second.output.logits.requires_grad:
-            second.output.logits.register_hook(refuse_backward)
+        elif self.training and len(rows) and second.output["logits"].requires_grad:
+            second.output["logits"].register_hook(refuse_backward)
         if output_number_states:
             extras["number_states"] = NumberStates(torch.stack([rows, starts], 1), given, embedded, projected)
         if too_long.any():
@@ -257,14 +248,10 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         """A caller's own decoding loop: new tokens after a filled cache."""
         new = input_ids.shape[1]
         given = torch.zeros_like(input_ids) if given_mask is None else given_mask
-        vectors = continue_cache(
-            self, input_ids, None if mask is None else mask[:, -new:], given.bool(), state
-        )
+        vectors = continue_cache(self, input_ids, None if mask is None else mask[:, -new:], given.bool(), state)
         return Step(vectors, DecodingState(state.length + new, generated=False, guessed=state.guessed))
 
-    def _run(
-        self, input_ids: Tensor, vectors: Tensor, select: Callable[[Tensor], Tensor], **inputs: Any
-    ) -> Pass:
+    def _run(self, input_ids: Tensor, vectors: Tensor, select: Callable[[Tensor], Tensor], **inputs: Any) -> Pass:
         present = {name: value for name, value in inputs.items() if value is not None}
         is_num = input_ids == self.config.num_token_id
         return run_backbone(self.backbone, input_ids, is_num, vectors, select, **present)
@@ -272,80 +259,14 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     def _read(self, input_ids: Tensor, mask: Tensor | None) -> Numbers:
         return read_numbers(input_ids, mask, self.spellings, self.config.num_token_id)
 
-    def _given_vectors(
-        self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _given_vectors(self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, E) with f(x) at the given numbers, and (B, T) bool, set at each other `<num>`."""
         numbers = self._read(input_ids, mask)
         given = numbers.has_value & given_mask[numbers.rows, numbers.starts]
         values = [value if use else None for value, use in zip(numbers.values, given.tolist(), strict=True)]
-        vectors, encoded = self.encoder(values)
-        too_long = given & ~encoded.to(given.device)
-        self._report_limits(values, too_long, too_long, numbers.rows)
-        emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put(
-            (numbers.rows, numbers.starts), ~given
-        )
+        vectors, _ = self.encoder(values, numbers.rows)
+        emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put((numbers.rows, numbers.starts), ~given)
         return spread(vectors, numbers.rows, numbers.starts, input_ids.shape).to(input_ids.device), emitted
-
-    def _report_limits(
-        self,
-        values: Sequence[Numeral | None],
-        too_long: Tensor,
-        refusable: Tensor,
-        rows: Tensor | None = None,
-    ) -> None:
-        """Refuse the first `refusable` number that is too long, unless the user chose the fallback."""
-        if not too_long.any():
-            return
-        refused = (too_long & refusable).nonzero().flatten().tolist()
-        if refused and self.config.overflow == "error":
-            value = values[refused[0]]
-            assert value is not None
-            place = "" if rows is None else f"Row {int(rows[refused[0]])} of the batch: "
-            raise NumValueError(f"{place}{past_limit(value, self.config)}")
-        level = logging.DEBUG if self._warned_of_fallback else logging.WARNING
-        logger.log(
-            level, "%d number(s) past the encoder's limits got the fallback vector.", int(too_long.sum())
-        )
-        self._warned_of_fallback = True
-
-    @staticmethod
-    def _check_shape(name: str, tensor: Tensor | None, input_ids: Tensor) -> None:
-        if tensor is not None and tensor.shape != input_ids.shape:
-            raise NumValueError(
-                f"{name} has shape {tuple(tensor.shape)}. Give it that of input_ids, {tuple(input_ids.shape)}."
-            )
-
-    def _check_inputs(
-        self,
-        input_ids: Tensor,
-        labels: Tensor | None,
-        given_mask: Tensor | None,
-        logits_to_keep: int | Tensor,
-        inputs: dict[str, Any],
-    ) -> None:
-        mask, positions = inputs["attention_mask"], inputs["position_ids"]
-        if input_ids.ndim != 2 or (mask is not None and getattr(mask, "ndim", None) != 2):
-            raise NumValueError(
-                "input_ids and attention_mask must both have two dimensions: batch and tokens."
-            )
-        self._check_shape("labels", labels, input_ids)
-        self._check_shape("given_mask", given_mask, input_ids)
-        if inputs.get("shift_labels") is not None:
-            raise NumValueError(
-                "shift_labels cannot tell which numbers are given. Pass unshifted labels instead."
-            )
-        if isinstance(logits_to_keep, Tensor) and logits_to_keep.ndim != 1:
-            raise NumValueError("logits_to_keep must be a count, or one list of positions for all rows.")
-        if labels is not None and (isinstance(logits_to_keep, Tensor) or logits_to_keep):
-            raise NumValueError(
-                "The loss needs logits at every position. Pass labels or logits_to_keep, not both."
-            )
-        if mask is None and positions is not None and (positions.diff() < 0).any():
-            raise NumValueError(
-                "position_ids start again within a row. In packed rows a number would be projected from the "
-                "text before its own: pad the rows instead."
-            )
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -68,9 +68,7 @@ def spelling_table(spellings: Sequence[bytes]) -> Tensor:
 
 
 @torch.compiler.disable
-def read_numbers(
-    input_ids: Tensor, attention_mask: Tensor | None, table: Tensor, num_token_id: int
-) -> Numbers:
+def read_numbers(input_ids: Tensor, attention_mask: Tensor | None, table: Tensor, num_token_id: int) -> Numbers:
     """Read the number after each `<num>` of `input_ids` (B, T).
 
     The batch is spelled out as one byte string and scanned by the grammar's own pattern. That costs one
@@ -92,9 +90,7 @@ def read_numbers(
     first = token_of_byte[[match.start() for match in matches]]
     last = token_of_byte[[match.end() - 1 for match in matches]]
     width = ids.shape[1]
-    found = np.stack(
-        [first // width, first % width, last % width + 1, [value is not None for value in values]]
-    )
+    found = np.stack([first // width, first % width, last % width + 1, [value is not None for value in values]])
     rows, starts, ends, has_value = torch.from_numpy(found.astype(np.int64)).to(input_ids.device)
     return Numbers(rows, starts, ends, has_value.bool(), values)
 

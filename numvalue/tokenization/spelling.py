@@ -40,8 +40,9 @@ def token_bytes(backend: Tokenizer) -> dict[int, bytes]:
 
 def reader_spellings(backend: Tokenizer) -> list[bytes]:
     """For each token id, what the model's reader of ids needs to know of it."""
-    spellings = [STOP] * (max(backend.get_vocab().values()) + 1)
+    vocabulary = backend.get_vocab()
+    spellings = [STOP] * (max(vocabulary.values()) + 1)
     for index, spelled in token_bytes(backend).items():
         spellings[index] = reader_spelling(spelled)
-    spellings[backend.token_to_id(NUM_TOKEN)] = MARKER
+    spellings[vocabulary[NUM_TOKEN]] = MARKER
     return spellings

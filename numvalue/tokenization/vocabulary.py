@@ -30,10 +30,7 @@ def build_tokenizer(texts: Iterable[str], *, vocab_size: int = 2048) -> PreTrain
     )
     texts = list(texts)
     counts = Counter(
-        piece
-        for text in texts
-        for part in _cut_at_numbers(text)
-        for piece, _ in splitter.pre_tokenize_str(part)
+        piece for text in texts for part in _cut_at_numbers(text) for piece, _ in splitter.pre_tokenize_str(part)
     )
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     fixed = [PAD, EOS, *alphabet, *(f"Ġ{digit}" for digit in DIGITS)]

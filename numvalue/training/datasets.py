@@ -35,11 +35,9 @@ class Splits:
         columns = {"prompt_column": data.prompt_column, "completion_column": data.completion_column}
         test = None if settings.file is None else read(settings.file, **columns)
         if data.file is None:
-            options = {**data.nupa.model_dump(), "per_length": settings.per_length}
+            options = {**data.nupa.model_dump(exclude={"task_weights"}), "per_length": settings.per_length}
             validation = nupa.generate(split="validation", **options)
-            return cls(
-                recipe, None, _sample(validation, settings.periodic_items), test or nupa.generate(**options)
-            )
+            return cls(recipe, None, _sample(validation, settings.periodic_items), test or nupa.generate(**options))
 
         train = read(data.file, **columns)
         if test is None:

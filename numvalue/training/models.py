@@ -45,9 +45,7 @@ def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
     else:
         tokenizer = build_tokenizer(texts(), vocab_size=settings.max_vocab_size)
     if tokenizer.eos_token_id is None:
-        raise NumValueError(
-            "The tokenizer has no eos_token to end an answer with. Name another backbone.tokenizer."
-        )
+        raise NumValueError("The tokenizer has no eos_token to end an answer with. Name another backbone.tokenizer.")
 
     if settings.pretrained and settings.name is not None:
         _check_keys(settings, stored)
@@ -64,9 +62,7 @@ def model_options(settings: Backbone) -> dict[str, Any]:
 def _trained_further(recipe: Recipe, stored: NumValueConfig, options: dict[str, Any]) -> Pair:
     """A backbone that is itself a numvalue checkpoint keeps its encoder and its tokenizer."""
     settings = recipe.backbone
-    free = {
-        name: options.pop(name) for name in list(options) if name.endswith("_weight") or name == "overflow"
-    }
+    free = {name: options.pop(name) for name in list(options) if name.endswith("_weight") or name == "overflow"}
     changed = [name for name, value in options.items() if getattr(stored, name) != value]
     if changed or settings.fresh or settings.config or settings.tokenizer or recipe.method.name != "numvalue":
         raise NumValueError(
@@ -86,9 +82,7 @@ def _check_keys(settings: Backbone, config: PreTrainedConfig) -> None:
             )
 
 
-def _fresh(
-    settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTrainedTokenizerBase
-) -> PreTrainedModel:
+def _fresh(settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
     model_type = str(settings.model_type) if stored is None else stored.model_type
     if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         hint = suggest(model_type, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) or "Try llama."
@@ -96,13 +90,9 @@ def _fresh(
     cls = CONFIG_MAPPING[model_type]
     _check_keys(settings, cls() if stored is None else stored)
     values = {} if stored is None else stored.to_dict()
-    values.update(
-        {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    )
+    values.update({name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")})
     values.update(vocab_size=len(tokenizer))
-    values.update(
-        {cls.attribute_map.get(key, key): copy.deepcopy(value) for key, value in settings.config.items()}
-    )
+    values.update({cls.attribute_map.get(key, key): copy.deepcopy(value) for key, value in settings.config.items()})
     try:
         backbone = AutoModelForCausalLM.from_config(cls(**values), **model_options(settings))
         with torch.no_grad():  # many sizes that do not fit each other show only here

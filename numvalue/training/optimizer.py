@@ -46,9 +46,7 @@ class MuonAdamW(torch.optim.AdamW):
                 if not state:
                     state.update(step=torch.zeros(()), average=torch.zeros_like(weight))  # AdamW loads a step
                 state["average"].lerp_(weight.grad, 1 - momentum)
-                alike[weight.shape, weight.device].append(
-                    (weight, weight.grad.lerp(state["average"], momentum))
-                )
+                alike[weight.shape, weight.device].append((weight, weight.grad.lerp(state["average"], momentum)))
         for (shape, _), pairs in alike.items():
             steps = orthogonalize(torch.stack([direction for _, direction in pairs]))
             for (weight, _), step in zip(pairs, steps, strict=True):
@@ -65,7 +63,5 @@ def split_parameters(model: Any) -> dict[str, list[nn.Parameter]]:
     parts: dict[str, list[nn.Parameter]] = {"embeddings": [], "matrices": [], "rest": []}
     for weight in model.parameters():
         if weight.requires_grad:
-            parts[
-                "embeddings" if weight in embeddings else "matrices" if weight in matrices else "rest"
-            ].append(weight)
+            parts["embeddings" if weight in embeddings else "matrices" if weight in matrices else "rest"].append(weight)
     return parts

@@ -21,9 +21,7 @@ class Reporter(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # A resumed run forgets what it logged after its checkpoint, as the trainer does.
-        self._path.write_text(
-            "".join(json.dumps(entry) + "\n" for entry in state.log_history), encoding="utf-8"
-        )
+        self._path.write_text("".join(json.dumps(entry) + "\n" for entry in state.log_history), encoding="utf-8")
         self._task = self.bar.add_task("Training", total=state.max_steps, completed=state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -38,6 +36,4 @@ class Reporter(TrainerCallback):
             if name.startswith(_SHOWN)
         ]
         if shown:
-            stderr.print(
-                f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}  {'  '.join(shown)}"
-            )
+            stderr.print(f"step {state.global_step:>{len(str(state.max_steps))}}/{state.max_steps}  {'  '.join(shown)}")

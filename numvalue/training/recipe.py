@@ -17,8 +17,7 @@ from pydantic import (
 from transformers import TrainingArguments
 
 from numvalue.data.nupa.answers import Sig
-from numvalue.data.nupa.generator import check_options
-from numvalue.data.nupa.tasks import select_tasks
+from numvalue.data.nupa.generator import stream
 from numvalue.errors import suggest
 
 FORMAT_VERSION = 1
@@ -51,10 +50,7 @@ class Section(BaseModel):
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.known_keys():
-                hint = (
-                    suggest(str(key), cls.known_keys())
-                    or "The keys are those of transformers.TrainingArguments."
-                )
+                hint = suggest(str(key), cls.known_keys()) or "The keys are those of transformers.TrainingArguments."
                 raise ValueError(f"there is no key {key!r}. {hint}")
         return {} if given is None else given
 
@@ -108,11 +104,11 @@ class Nupa(Section):
     min_length: int = 1
     max_length: int = 7
     sig: Sig = "official"
+    task_weights: dict[str, float] = {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        select_tasks(self.tasks)
-        check_options(self.min_length, self.max_length, self.sig)
+        stream(**self.model_dump())  # checks its options at once
         return self
 
 
@@ -185,11 +181,7 @@ class Recipe(Section):
     def _check(self) -> Self:
         arguments = self.training.arguments
         if self.data.file is None and arguments.get("max_steps", 0) < 1:
-            raise ValueError(
-                "the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file"
-            )
+            raise ValueError("the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file")
         if self.method.name == "numvalue" and arguments.get("label_smoothing_factor"):
-            raise ValueError(
-                "with training.label_smoothing_factor, Trainer would drop L_emb and L_rec. Remove it"
-            )
+            raise ValueError("with training.label_smoothing_factor, Trainer would drop L_emb and L_rec. Remove it")
         return self

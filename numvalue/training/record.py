@@ -32,9 +32,7 @@ _MAY_CHANGE = (
 
 def stored_recipe(folder: Path) -> Path:
     if not (folder / RECIPE_FILE).is_file():
-        raise NumValueError(
-            f"{folder} holds no run to resume. Check --out, or leave out --resume to start one."
-        )
+        raise NumValueError(f"{folder} holds no run to resume. Check --out, or leave out --resume to start one.")
     return folder / RECIPE_FILE
 
 
@@ -60,9 +58,7 @@ def check_same_run(folder: Path, recipe: Recipe) -> None:
     facts = json.loads((folder / RUN_FILE).read_text(encoding="utf-8"))
     check_version(f"{folder / RUN_FILE}: format_version", facts.get("format_version"), FORMAT_VERSION)
     if facts["sha256"] != _digests(recipe):
-        raise NumValueError(
-            f"A data file has changed since {folder} was started. Restore it, or choose another --out."
-        )
+        raise NumValueError(f"A data file has changed since {folder} was started. Restore it, or choose another --out.")
 
 
 def last_checkpoint(folder: Path) -> tuple[Path | None, int]:

@@ -62,9 +62,7 @@ def train(
         resume: go on from the last whole checkpoint in `out`.
     """
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise NumValueError(
-            "numvalue train runs in one process. Start it without torchrun or accelerate launch."
-        )
+        raise NumValueError("numvalue train runs in one process. Start it without torchrun or accelerate launch.")
     if resume:
         if out is None:
             raise NumValueError("--resume needs the run's folder. Name it with --out.")

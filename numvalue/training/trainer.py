@@ -46,9 +46,7 @@ class RecipeTrainer(Trainer):
             )
         return super().create_optimizer(*args, **kwargs)
 
-    def compute_loss(
-        self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any
-    ) -> Any:
+    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
         loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
         if model.training:
             self._steps.add(self.state.global_step)
@@ -71,8 +69,6 @@ class RecipeTrainer(Trainer):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         output = super().evaluation_loop(*args, **kwargs)
         batch_size = self.args.per_device_eval_batch_size
-        results = evaluate(
-            self.model, self.processing_class, self._periodic, batch_size=batch_size, progress=False
-        )
+        results = evaluate(self.model, self.processing_class, self._periodic, batch_size=batch_size, progress=False)
         output.metrics.update({f"eval_{name}": results[name] for name in METRICS})
         return output

@@ -43,9 +43,7 @@ def test_files_as_people_save_them_keep_every_row_and_spelling(read_file, name, 
 
 
 def test_other_column_names_line_breaks_and_labels(read_file):
-    table = read_file(
-        "a.csv", 'q,a,task,length\n"two\nlines",NA,mine,long\n', prompt_column="q", completion_column="a"
-    )
+    table = read_file("a.csv", 'q,a,task,length\n"two\nlines",NA,mine,long\n', prompt_column="q", completion_column="a")
     lines = read_file("a.jsonl", '{"prompt": "a\u2028b", "completion": " 1"}')
 
     assert table == [Example("two\nlines", "NA", task="mine")]

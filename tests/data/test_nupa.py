@@ -32,9 +32,7 @@ def task(op, kind):
 def operands(example):
     """From a prompt, which must have our wording exactly."""
     pattern = re.escape(TASKS[example.task].prompt("@a", "@b"))
-    match = re.fullmatch(
-        pattern.replace("@a", r"(?P<a>[\d./e]+)").replace("@b", r"(?P<b>[\d./e]+)"), example.prompt
-    )
+    match = re.fullmatch(pattern.replace("@a", r"(?P<a>[\d./e]+)").replace("@b", r"(?P<b>[\d./e]+)"), example.prompt)
     assert match, example.prompt
     return match["a"], match.groupdict().get("b", "")
 
@@ -53,9 +51,7 @@ def test_every_official_prompt_answer_and_length_is_reproduced(official, referen
     for example in official:
         kind, (a, b) = TASKS[example.task], operands(example)
         assert f" {solve(kind, a, b)}" == example.completion, example
-        assert example.length == max(
-            notation.length(kind.a, text) for text in (a, b if kind.b == kind.a else a)
-        )
+        assert example.length == max(notation.length(kind.a, text) for text in (a, b if kind.b == kind.a else a))
 
 
 @pytest.mark.reference
@@ -154,17 +150,25 @@ def test_hard_comparisons_share_leading_digits(kind):
 
 def test_no_evaluation_prompt_is_in_any_training_stream():
     short = {"tasks": "add,length,sig", "max_length": 2}  # so few prompts that chance would overlap
-    streamed = {
-        example.prompt for seed in range(2) for example in islice(nupa.stream(seed=seed, **short), 4000)
-    }
+    streamed = {example.prompt for seed in range(2) for example in islice(nupa.stream(seed=seed, **short), 4000)}
     test, validation = (
-        {example.prompt for example in nupa.generate(split=split, seed=5, **short)}
-        for split in ("test", "validation")
+        {example.prompt for example in nupa.generate(split=split, seed=5, **short)} for split in ("test", "validation")
     )
 
     assert test and validation
     assert not (streamed & test or streamed & validation or test & validation)
     assert streamed & {example.prompt for example in nupa.generate(split="train", **short)}
+
+
+def test_task_weights_set_how_often_a_task_is_streamed():
+    weights = {"length": 4, "length_Float_none_int": 0.5}
+
+    drawn = Counter(each.task for each in islice(nupa.stream(tasks="length,count", task_weights=weights), 2200))
+
+    assert [count for _, count in drawn.most_common()] == pytest.approx([1600, 400, 200], rel=0.2)
+    assert drawn.most_common(1)[0][0] == "length_Integer_none_int"
+    with pytest.raises(NumValueError, match="greater than 0"):
+        nupa.stream(task_weights={"add": 0})
 
 
 def test_generated_cells_are_full_distinct_and_seeded():

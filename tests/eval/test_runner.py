@@ -49,9 +49,7 @@ def test_scores_come_from_what_the_model_writes(make_model, tokenizer, tmp_path)
 
 
 def test_a_prompts_last_space_moves_to_the_completion(make_model, tokenizer):
-    spaced, clean = encode(
-        [Example("5 + 7 = ", "12"), Example("5 + 7 =", " 12")], tokenizer, make_model().config
-    )
+    spaced, clean = encode([Example("5 + 7 = ", "12"), Example("5 + 7 =", " 12")], tokenizer, make_model().config)
 
     assert spaced == clean
     assert tokenizer.decode(spaced.completion) == "<num> 12<eos>"
@@ -81,13 +79,9 @@ def test_a_row_that_does_not_fit_is_named(make_model, tokenizer):
 
 def test_the_data_can_be_narrowed_and_short_seen_prompts_are_flagged(make_model, tokenizer, caplog):
     model = make_model()
-    data = nupa.generate(
-        tasks=[MAX, "max_hard_Integer_Integer_Integer"], max_length=3, per_length=3, split="train"
-    )
+    data = nupa.generate(tasks=[MAX, "max_hard_Integer_Integer_Integer"], max_length=3, per_length=3, split="train")
 
-    results = numvalue.evaluate(
-        model, tokenizer, data, tasks="base", min_length=2, max_length=2, per_length=2
-    )
+    results = numvalue.evaluate(model, tokenizer, data, tasks="base", min_length=2, max_length=2, per_length=2)
 
     assert [(each["task"], each["length"]) for each in results["predictions"]] == [(MAX, 2)] * 2
     assert results["items_offered"] == 18

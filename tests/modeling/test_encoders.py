@@ -53,9 +53,7 @@ def test_a_vector_does_not_depend_on_the_batch(model):
 
 def test_a_long_number_does_not_lengthen_the_short_ones_gru_runs(make_model):
     model, steps = make_model(encoder="gru"), []
-    model.encoder.network.whole.register_forward_pre_hook(
-        lambda _, args: steps.append(args[0][..., 0].numel())
-    )
+    model.encoder.network.whole.register_forward_pre_hook(lambda _, args: steps.append(args[0][..., 0].numel()))
 
     model.embed_numbers([*map(str, range(100)), "9" * 1000])
 

@@ -75,9 +75,7 @@ def test_forward_agrees_with_generate_until_the_second_emitted_number(model, tok
     ],
     ids=["greedy", "sampling", "beams", "beam sampling"],
 )
-@pytest.mark.parametrize(
-    "other", [{"use_cache": False}, {"cache_implementation": "static"}], ids=["none", "static"]
-)
+@pytest.mark.parametrize("other", [{"use_cache": False}, {"cache_implementation": "static"}], ids=["none", "static"])
 def test_every_cache_gives_the_same_result(model, batch, mode, other):
     def generate(**options):
         torch.manual_seed(1)
@@ -182,9 +180,7 @@ def test_streamers_and_pipelines_give_the_text_without_markers(model, tokenizer)
     streamer = TextIteratorStreamer(tokenizer, skip_special_tokens=True)
     options = {"max_new_tokens": 10, "do_sample": False, "no_repeat_ngram_size": 2}
 
-    expected = tokenizer.decode(
-        model.generate(**inputs, **options, streamer=streamer)[0], skip_special_tokens=True
-    )
+    expected = tokenizer.decode(model.generate(**inputs, **options, streamer=streamer)[0], skip_special_tokens=True)
     piped = pipeline("text-generation", model=model, tokenizer=tokenizer, device="cpu")(
         PROMPTS[:3], batch_size=3, **options
     )

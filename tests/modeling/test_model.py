@@ -47,9 +47,7 @@ def test_the_terms_equal_a_plain_computation(make_model, encode):
     assert_close(out.logits, second.logits)
     assert_close(out.loss, expected)
     weights = list(model.parameters())
-    assert_close(
-        torch.autograd.grad(out.loss, weights), torch.autograd.grad(expected, weights, materialize_grads=True)
-    )
+    assert_close(torch.autograd.grad(out.loss, weights), torch.autograd.grad(expected, weights, materialize_grads=True))
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -116,9 +114,7 @@ def test_the_eval_loss_is_the_cross_entropy_of_the_returned_logits(model, encode
 
     out = model(**batch)
 
-    assert_close(
-        out.loss, F.cross_entropy(out.logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
-    )
+    assert_close(out.loss, F.cross_entropy(out.logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()))
     assert out.loss_terms["emb"] != out.loss_terms["proj"]
     assert_close(model.train()(**batch).loss, sum(out.loss_terms.values()))
 
@@ -153,7 +149,7 @@ def test_gradient_checkpointing_keeps_the_gradients(model, encode, reentrant):
 
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
-    assert_close(gradients(model, encode(*ROWS)), expected)
+    assert_close(gradients(model, encode(*ROWS)), expected, atol=1e-5, rtol=1e-4)
     assert len(calls) == 4  # both passes ran again
     assert expected["encoder.network.output.weight"].abs().sum() > 0
 

@@ -17,9 +17,7 @@ def make_trainer(tokenizer, tmp_path):
         rows = [tokenizer(text) for text in TEXTS]
         return Trainer(
             model,
-            TrainingArguments(
-                tmp_path, optim="sgd", save_strategy="no", disable_tqdm=True, use_cpu=True, **arguments
-            ),
+            TrainingArguments(tmp_path, optim="sgd", save_strategy="no", disable_tqdm=True, use_cpu=True, **arguments),
             data_collator=DataCollatorForLanguageModeling(tokenizer, mlm=False),
             train_dataset=rows,
             eval_dataset=rows,
@@ -52,9 +50,7 @@ def test_gradient_accumulation_reaches_the_same_weights(model, make_trainer):
     assert_close(other.state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize(
-    "route", [{"label_smoothing_factor": 0.1}, {"compute_loss_func": lambda *_, **__: 0}]
-)
+@pytest.mark.parametrize("route", [{"label_smoothing_factor": 0.1}, {"compute_loss_func": lambda *_, **__: 0}])
 @pytest.mark.parametrize("action", ["train", "evaluate"])
 def test_a_trainer_that_withholds_the_labels_is_refused(make_model, make_trainer, route, action):
     with pytest.raises(NumValueError, match="compute_loss_func or a label_smoothing_factor"):

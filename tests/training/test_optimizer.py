@@ -11,9 +11,7 @@ def test_the_steps_equal_those_of_torchs_muon_and_adamw():
     ours = [torch.nn.Parameter(torch.randn(shape)) for shape in [(8, 16), (8, 16), (24, 8), (5,)]]
     theirs, start = copy.deepcopy(ours), copy.deepcopy(ours)
     optimizers = [
-        MuonAdamW(
-            [{"params": ours[:3], "muon_momentum": 0.9}, {"params": ours[3:]}], lr=0.1, weight_decay=0.05
-        ),
+        MuonAdamW([{"params": ours[:3], "muon_momentum": 0.9}, {"params": ours[3:]}], lr=0.1, weight_decay=0.05),
         torch.optim.Muon(theirs[:3], lr=0.1, momentum=0.9, weight_decay=0.05),
         torch.optim.AdamW(theirs[3:], lr=0.1, weight_decay=0.05),
     ]

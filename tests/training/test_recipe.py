@@ -21,7 +21,8 @@ def test_a_built_in_recipe_has_the_papers_method_and_builds(name, tmp_path):
 
 
 def test_yaml_is_read_as_people_write_it(tmp_path):
-    text = "backbone: {model_type: llama, config: {rms_norm_eps: 1e-5}}\nmethod:\ntraining:\n  max_steps: 1e3\n  eval_strategy: no\n"
+    text = "backbone: {model_type: llama, config: {rms_norm_eps: 1e-5}}\n"
+    text += "method:\ntraining:\n  max_steps: 1e3\n  eval_strategy: no\n"
     (tmp_path / "a.yaml").write_bytes(("\ufeff" + text.replace("\n", "\r\n")).encode())
 
     recipe = load_recipe(tmp_path / "a.yaml", dict([parse_override("training.learning_rate=3e-4")]))

@@ -29,9 +29,7 @@ def table(tmp_path):
 
 
 def test_a_run_folder_is_a_checkpoint_with_its_record(tiny_recipe, tmp_path):
-    run = numvalue.train(
-        tiny_recipe, out=tmp_path / "run", overrides={"training.gradient_accumulation_steps": 2}
-    )
+    run = numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"training.gradient_accumulation_steps": 2})
 
     assert {path.name for path in run.folder.iterdir()} >= {
         "README.md",
@@ -43,12 +41,8 @@ def test_a_run_folder_is_a_checkpoint_with_its_record(tiny_recipe, tmp_path):
     steps = [entry for entry in log(run.folder) if "loss" in entry]
     assert [entry["step"] for entry in steps] == [2, 4, 6]
     for entry in steps:
-        assert entry["loss"] == pytest.approx(
-            entry["loss_emb"] + entry["loss_proj"] + entry["loss_rec"], rel=1e-4
-        )
-    assert [
-        entry["step"] for entry in log(run.folder) if {"eval_loss", "eval_exact_match"} <= set(entry)
-    ] == [3, 6]
+        assert entry["loss"] == pytest.approx(entry["loss_emb"] + entry["loss_proj"] + entry["loss_rec"], rel=1e-4)
+    assert [entry["step"] for entry in log(run.folder) if {"eval_loss", "eval_exact_match"} <= set(entry)] == [3, 6]
     again = numvalue.evaluate(*numvalue.load(run.folder), run.folder / "predictions.jsonl")
     assert again["predictions"] == run.results["predictions"]
 
@@ -69,9 +63,7 @@ def test_resuming_reaches_the_weights_of_an_unbroken_run(tiny_recipe, table, tmp
 
     numvalue.train(out=broken, resume=True)
 
-    assert_close(
-        load_file(broken / "model.safetensors"), load_file(whole / "model.safetensors"), rtol=0, atol=0
-    )
+    assert_close(load_file(broken / "model.safetensors"), load_file(whole / "model.safetensors"), rtol=0, atol=0)
     assert [entry["step"] for entry in log(broken)] == [entry["step"] for entry in log(whole)]
 
 
@@ -113,9 +105,7 @@ def test_a_recipe_can_start_from_a_saved_model(tiny_recipe, tmp_path):
     plain = numvalue.train(tiny_recipe, out=tmp_path / "plain", overrides={**short, "method.name": "plain"})
 
     def start(folder, **backbone):
-        return numvalue.train(
-            tiny_recipe, out=tmp_path / folder, overrides={**short, "backbone": backbone}
-        ).model
+        return numvalue.train(tiny_recipe, out=tmp_path / folder, overrides={**short, "backbone": backbone}).model
 
     tuned = start("tuned", name=str(plain.folder))
     further = start("further", name=str(tmp_path / "tuned"))
@@ -153,9 +143,7 @@ def test_fallbacks_and_seen_prompts_are_counted(tiny_recipe, table, tmp_path):
 
 
 def test_the_stream_leaves_out_an_evaluation_file_and_can_be_entered_anywhere(tiny_recipe, tmp_path):
-    outside = nupa.generate(
-        tasks=tiny_recipe["data"]["nupa"]["tasks"], split="train", max_length=1, per_length=5
-    )
+    outside = nupa.generate(tasks=tiny_recipe["data"]["nupa"]["tasks"], split="train", max_length=1, per_length=5)
     nupa.write(outside, tmp_path / "outside.json")
     splits = Splits.of(load_recipe(tiny_recipe, {"eval.file": tmp_path / "outside.json"}))
 

@@ -4,8 +4,10 @@ A hash of the prompt decides its split. So no test or validation prompt occurs i
 whatever the seeds and sizes are.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
+from itertools import accumulate
 from random import Random
 from typing import Literal, get_args
 
@@ -39,7 +41,7 @@ def generate(
     sig: Sig = "official",
 ) -> list[Example]:
     """`per_length` distinct items for each task and length, or as many as the split has where that is fewer."""
-    check_options(min_length, max_length, sig)
+    _check_options(min_length, max_length, sig)
     if split not in get_args(Split):
         raise NumValueError(f"split is {split!r}. Choose from: {', '.join(get_args(Split))}.")
     if per_length < 1:
@@ -64,23 +66,35 @@ def stream(
     tasks: str | Sequence[str] = "base",
     min_length: int = 1,
     max_length: int = 7,
+    task_weights: Mapping[str, float] | None = None,
     seed: int | str = 0,
     sig: Sig = "official",
 ) -> Iterator[Example]:
-    """Training items without end, with tasks and nominal lengths drawn evenly. Short items recur."""
-    check_options(min_length, max_length, sig)
+    """Training items without end, with nominal lengths drawn evenly. Short items recur.
+
+    `task_weights` says how often an operation or a task is drawn, against 1 for the others. Of two entries
+    that cover a task, the later holds.
+    """
+    _check_options(min_length, max_length, sig)
     chosen, rng = select_tasks(tasks), Random(f"{seed} stream")
+    weights = {}
+    for name, weight in (task_weights or {}).items():
+        if not 0 < weight < math.inf:
+            raise NumValueError(f"The weight of {name} is {weight}. Make it greater than 0, or leave the task out.")
+        weights.update(dict.fromkeys(select_tasks(name), weight))
+    cumulative = list(accumulate(weights.get(task, 1.0) for task in chosen))
 
     def items() -> Iterator[Example]:
         while True:
-            example = _draw(rng.choice(chosen), rng.randint(min_length, max_length), rng, "train", sig)
+            (task,) = rng.choices(chosen, cum_weights=cumulative)
+            example = _draw(task, rng.randint(min_length, max_length), rng, "train", sig)
             if example and min_length <= (example.length or 0) <= max_length:
                 yield example
 
     return items()
 
 
-def check_options(min_length: int, max_length: int, sig: str) -> None:
+def _check_options(min_length: int, max_length: int, sig: str) -> None:
     if not 1 <= min_length <= max_length <= MAX_LENGTH:
         raise NumValueError(
             f"The lengths are {min_length} to {max_length}. Keep 1 <= min_length <= max_length <= {MAX_LENGTH}."

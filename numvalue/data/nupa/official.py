@@ -17,9 +17,7 @@ def from_layout(tasks: dict[str, Any], path: Path) -> Iterator[Example]:
     """The items of a parsed official file, in its order."""
     for task, cells in tasks.items():
         if task not in TASKS:
-            raise NumValueError(
-                f"{path}: {shorten(task, 80)} is not a NUPA task. {suggest(task, TASKS)} {_LAYOUT}"
-            )
+            raise NumValueError(f"{path}: {shorten(task, 80)} is not a NUPA task. {suggest(task, TASKS)} {_LAYOUT}")
         if not isinstance(cells, dict):
             raise NumValueError(f"{path}, {task}: expected its items by length. {_LAYOUT}")
         for length, items in cells.items():
@@ -30,9 +28,7 @@ def from_layout(tasks: dict[str, Any], path: Path) -> Iterator[Example]:
                 prompt, _, answer = item.partition("=") if isinstance(item, str) else ("", "", "")
                 if not answer.strip() or "=" in answer:
                     raise NumValueError(f"{origin}, item {number}: expected a text with one '='. {_LAYOUT}")
-                yield Example(
-                    f"{prompt}=", f" {answer.strip()}", task=task, length=int(length), origin=origin
-                )
+                yield Example(f"{prompt}=", f" {answer.strip()}", task=task, length=int(length), origin=origin)
 
 
 def write(examples: Iterable[Example], path: str | os.PathLike[str]) -> None:
@@ -40,16 +36,12 @@ def write(examples: Iterable[Example], path: str | os.PathLike[str]) -> None:
     path = check_target(path)
     if path.suffix.lower() == ".jsonl":
         keys = ("prompt", "completion", "task", "length")
-        text = "".join(
-            json.dumps({key: getattr(example, key) for key in keys}) + "\n" for example in examples
-        )
+        text = "".join(json.dumps({key: getattr(example, key) for key in keys}) + "\n" for example in examples)
     else:
         tasks: dict[str, dict[str, list[str]]] = {}
         for example in examples:
             if example.task not in TASKS or example.length is None:
-                raise NumValueError(
-                    f"{shorten(example.prompt)} has no NUPA task and length. Write a .jsonl file."
-                )
+                raise NumValueError(f"{shorten(example.prompt)} has no NUPA task and length. Write a .jsonl file.")
             cell = tasks.setdefault(example.task, {}).setdefault(str(example.length), [])
             cell.append(f"{example.prompt} {example.completion.strip()}")
         text = json.dumps(tasks, indent=1) + "\n"
@@ -62,9 +54,7 @@ def check_target(path: str | os.PathLike[str]) -> Path:
     """Refuse a path that `write` cannot use."""
     path = Path(path)
     if path.suffix.lower() not in (".json", ".jsonl"):
-        raise NumValueError(
-            f"{path}: end the name in .json for the official layout, or in .jsonl for JSON Lines."
-        )
+        raise NumValueError(f"{path}: end the name in .json for the official layout, or in .jsonl for JSON Lines.")
     if path.exists():
         raise NumValueError(f"{path} exists already. Choose another name, or delete it first.")
     return path

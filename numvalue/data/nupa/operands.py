@@ -94,9 +94,7 @@ def _changed(task: Task, a: str, b: str, size: int) -> tuple[str, str]:
     match task.op:
         case "add" if kind == SCIENTIFIC:
             exponent = min(int(x[2]), 98)
-            return _with_exponent(a, exponent), _with_exponent(
-                b, min(max(exponent + _seeded(y[0], -5, 5), 0), 98)
-            )
+            return _with_exponent(a, exponent), _with_exponent(b, min(max(exponent + _seeded(y[0], -5, 5), 0), 98))
         case "sub" if kind == SCIENTIFIC:
             exponent = max(int(x[2]), 1)
             a, b = _with_exponent(a, exponent), _with_exponent(b, max(exponent + _seeded(y[0], -5, -1), 0))

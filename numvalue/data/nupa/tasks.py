@@ -13,8 +13,7 @@ _HINTS = {
     INDEX: _HINT.format("an integer", "123"),
     FLOAT: _HINT.format("a float", "10.4"),
     FRACTION: _HINT.format("an **irreducible** fraction", "7/13"),
-    SCIENTIFIC: _HINT.format("a scientific notation", "1.23e4")
-    + " The float part should be in the range [1, 10).",
+    SCIENTIFIC: _HINT.format("a scientific notation", "1.23e4") + " The float part should be in the range [1, 10).",
 }
 _DIVIDE = "Divide two numbers and return the "
 _COMPARE = (
@@ -87,9 +86,7 @@ def _table() -> dict[str, Task]:
     tasks = []
     for base, letters, b, answer, question in _BASE:
         for op, kinds in ((base, letters), _VARIANTS.get(base, ("", ""))):
-            tasks += [
-                Task(op, base, a, b or a, answer or a, question) for a in map(_KINDS.__getitem__, kinds)
-            ]
+            tasks += [Task(op, base, a, b or a, answer or a, question) for a in map(_KINDS.__getitem__, kinds)]
     return {task.name: task for task in tasks}
 
 
@@ -107,11 +104,7 @@ def select_tasks(names: str | Sequence[str]) -> list[Task]:
             if name in ("all", task.name, task.op) or (name == "base" and task.op == task.base)
         }
         if not found:
-            known = (
-                TASK_NAMES
-                if name[:1].islower() and not name.islower()
-                else {task.op for task in TASKS.values()}
-            )
+            known = TASK_NAMES if name[:1].islower() and not name.islower() else {task.op for task in TASKS.values()}
             raise NumValueError(
                 f"There is no NUPA task {name!r}. {suggest(name, known)} "
                 "Name 'base', 'all', operations, or tasks in full, such as add_Float_Float_Float."
