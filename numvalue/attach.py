@@ -1,7 +1,6 @@
 """`attach` and `load`: where tokenizer and model meet."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +23,7 @@ from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import NUM_TOKEN
+from numvalue.tokenization.spelling import SINGLE_DIGIT
 from numvalue.tokenization.tokenizer import add_number_rule
 
 _HUB_OPTIONS = (
@@ -195,7 +195,7 @@ def _add_row(backbone: PreTrainedModel, token_id: int, spellings: list[bytes]) -
         fresh = {weight: torch.nn.Parameter(weight.data, weight.requires_grad) for _, _, weight in own}
         for module, name, weight in own:
             setattr(module, name, fresh[weight])
-    digits = [index for index, text in enumerate(spellings) if re.fullmatch(b" ?[0-9]", text)]
+    digits = [index for index, text in enumerate(spellings) if SINGLE_DIGIT.fullmatch(text)]
     head = backbone.get_output_embeddings()
     for rows in (backbone.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
         if rows is not None:

@@ -1,11 +1,55 @@
+# The paper's method on all 41 NUPA tasks, in about ten minutes on two CPU cores.
 format_version: 1
 backbone:
-  model_type: qwen3
-  config: {num_hidden_layers: 4, hidden_size: 64, intermediate_size: 128, num_attention_heads: 4, num_key_value_heads: 4, head_dim: 16, max_position_embeddings: 1024}
-  init: unit
-method: {encoder: mlp}
-data: {length_pool: 8}
+  model_type: qwen3  # it normalises queries and keys, which suits Muon's large steps
+  config:
+    num_hidden_layers: 4
+    hidden_size: 64
+    intermediate_size: 128
+    num_attention_heads: 4
+    num_key_value_heads: 4
+    head_dim: 16
+    max_position_embeddings: 1024
+  init: ordered_digits
+  attn_implementation: eager  # on a CPU, faster than SDPA for rows this short
+method:
+  name: numvalue
+  encoder: mlp
+  overflow: fallback  # official files have operands of up to 100 digits, and should still be scored
+data:
+  nupa:
+    tasks: base
+    min_length: 1
+    max_length: 7
+    # Scores count all tasks alike. Training spends little on those that this budget cannot learn,
+    # and less on those that it learns at once.
+    task_weights:
+      multiply_hard: 0.05
+      add: 0.05
+      sub: 0.05
+      mod: 0.1
+      digit_add: 0.2
+      add_Integer_Integer_Integer: 0.2
+      sub_Integer_Integer_Integer: 0.2
+      truediv_Fraction_Fraction_Fraction: 0.05
+      to_float: 0.5
+      to_scient: 0.5
+      length: 0.3
+      count: 2
+  length_pool: 8
 training:
-  max_steps: 3000
+  max_steps: 4500
   per_device_train_batch_size: 32
-  muon: {}
+  muon:
+    learning_rate: 0.01
+    embedding_learning_rate: 0.012
+    momentum: 0.9
+    weight_decay: 0.05
+  learning_rate: 0.006
+  adam_beta2: 0.95
+  warmup_steps: 0.015
+  lr_scheduler_type: linear
+  per_device_eval_batch_size: 128
+eval:
+  per_length: 10
+  periodic_items: 256

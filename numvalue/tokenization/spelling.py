@@ -8,6 +8,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from numvalue.numerals import MARKER, NUM_TOKEN, STOP, reader_spelling
 
+SINGLE_DIGIT = re.compile(b" ?[0-9]")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 

@@ -20,6 +20,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from numvalue.attach import attach, load, load_model, load_tokenizer, loading
 from numvalue.errors import NumValueError, suggest
 from numvalue.modeling.configuration import NumValueConfig
+from numvalue.tokenization.spelling import SINGLE_DIGIT, token_bytes
 from numvalue.tokenization.vocabulary import build_tokenizer
 from numvalue.training.recipe import Backbone, Recipe
 
@@ -101,12 +102,28 @@ def _fresh(settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTr
         raise NumValueError(
             f"backbone.config gives no working {model_type}. Mend it: {' '.join(str(error).split())}"
         ) from error
-    if settings.init == "unit":
+    if settings.init != "default":
         embedding, head = backbone.get_input_embeddings().weight, backbone.get_output_embeddings().weight
         if embedding is head:
             raise NumValueError(
-                "backbone.init 'unit' needs an output layer of its own. Set config.tie_word_embeddings to false."
+                f"backbone.init {settings.init!r} needs an output layer of its own. Set config.tie_word_embeddings to false."
             )
         torch.nn.init.normal_(embedding)
         torch.nn.init.zeros_(head)
+        if settings.init == "ordered_digits":
+            _order_digits(embedding, tokenizer)
     return backbone
+
+
+@torch.no_grad()
+def _order_digits(embedding: torch.Tensor, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Start the ten digits in order, on a helix with some noise. A leading space adds one shared vector."""
+    digits = torch.arange(10.0)
+    angles = digits * torch.pi / 5
+    helix = torch.stack([angles.cos(), angles.sin(), digits / 4.5 - 1, torch.full((10,), 0.7)], 1)
+    width = embedding.shape[1]
+    vectors = 0.75 * helix @ torch.randn(4, width) + 0.4 * torch.randn(10, width)
+    space = 0.5 * torch.randn(width)
+    for index, spelled in token_bytes(tokenizer.backend_tokenizer).items():
+        if SINGLE_DIGIT.fullmatch(spelled):
+            embedding[index] = vectors[int(spelled)] + space * spelled.startswith(b" ")

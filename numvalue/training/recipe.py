@@ -60,7 +60,7 @@ class Backbone(Section):
     fresh: bool = False
     model_type: str | None = None
     config: dict[str, Any] = {}
-    init: Literal["default", "unit"] = "default"
+    init: Literal["default", "unit", "ordered_digits"] = "default"
     tokenizer: str | None = None
     max_vocab_size: PositiveInt = 2048
     dtype: Literal["float32", "bfloat16"] = "float32"

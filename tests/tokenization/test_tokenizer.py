@@ -140,12 +140,12 @@ def test_settings_carry_over_and_an_answers_num_is_in_the_assistant_mask():
         "{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
     )
     tokenizer, _ = add_number_rule(base)
-    chat = [{"role": "user", "content": "1 + 1"}, {"role": "assistant", "content": "2"}]
+    chat = [{"role": "user", "content": "1 + 1"}, {"role": "assistant", "content": "2."}]
 
     encoded = tokenizer.apply_chat_template(chat, return_dict=True, return_assistant_tokens_mask=True)
 
     marked = [token for token, mark in zip(encoded["input_ids"], encoded["assistant_masks"], strict=True) if mark]
-    assert tokenizer.convert_ids_to_tokens(marked) == ["<num>", "2"]
+    assert tokenizer.convert_ids_to_tokens(marked) == ["<num>", "2", "."]
     assert (tokenizer.model_max_length, tokenizer.padding_side) == (77, "left")
     assert "<|turn|>" in tokenizer.all_special_tokens
 

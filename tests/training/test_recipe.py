@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from numvalue import NumValueError
 from numvalue.training.datasets import Splits
@@ -87,6 +88,21 @@ def test_a_malformed_file_is_named_with_its_line(tmp_path, text, message):
 def test_a_backbone_that_cannot_be_built_is_named(tiny_recipe, overrides, message):
     with pytest.raises(NumValueError, match=message):
         build_model(load_recipe(tiny_recipe, overrides), lambda: ["1"])
+
+
+def test_ordered_digits_start_nearer_to_their_neighbours(tiny_recipe):
+    torch.manual_seed(0)
+    model, tokenizer = build_model(load_recipe(tiny_recipe, {"backbone.init": "ordered_digits"}), lambda: ["1"])
+
+    plain, spaced = (
+        model.get_input_embeddings().weight[tokenizer.convert_tokens_to_ids([f"{space}{n}" for n in range(10)])]
+        for space in ("", "Ġ")
+    )
+
+    distances = torch.cdist(plain, plain)
+    assert distances.diagonal(1).mean() < 0.6 * distances.diagonal(5).mean()
+    torch.testing.assert_close(spaced - plain, (spaced - plain)[:1].expand(10, -1))
+    assert not model.get_output_embeddings().weight.any()
 
 
 def test_held_out_prompts_take_all_their_copies_along(tiny_recipe, tmp_path):
