@@ -30,6 +30,7 @@ class ValueEmbedding(nn.Module):
         self.fallback = nn.Parameter(torch.randn(config.embedding_size))
         self._warned = False
 
+    @torch.compiler.disable  # it works on Python strings
     def forward(
         self, values: Sequence[Numeral | None], rows: Tensor | None = None, excused: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:

@@ -25,7 +25,7 @@ def from_layout(tasks: dict[str, Any], path: Path) -> Iterator[Example]:
             if not length.isdecimal() or not isinstance(items, list):
                 raise NumValueError(f"{origin}: expected a length with a list of items. {_LAYOUT}")
             for number, item in enumerate(items, 1):
-                prompt, _, answer = item.partition("=") if isinstance(item, str) else ("", "", "")
+                prompt, _, answer = item.strip().partition("=") if isinstance(item, str) else ("", "", "")
                 if not answer.strip() or "=" in answer:
                     raise NumValueError(f"{origin}, item {number}: expected a text with one '='. {_LAYOUT}")
                 yield Example(f"{prompt}=", f" {answer.strip()}", task=task, length=int(length), origin=origin)
