@@ -30,6 +30,7 @@ NUMBER = (
     rf"(?:\.({_RUN}))?"
     rf"(?:[eE](?:\+|({_MINUS}))?({_RUN}))?"
 )
+WHOLE_GROUP, FRACTION_GROUP, EXPONENT_GROUP = 2, 3, 5
 #: Digits that are no number: the tail of a name (`mp3`, `v1.2`) or a run with several dots (`10.0.0.1`).
 SKIPPED = rf"(?:(?<=[{JOINER}]){_RUN}(?:\.{_RUN})*+|{_RUN}\.{_RUN}(?:\.{_RUN})++)"
 

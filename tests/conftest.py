@@ -53,9 +53,9 @@ def make_model(make_backbone, base_tokenizer):
     return make
 
 
-@pytest.fixture(params=["gru", "mlp"])
+@pytest.fixture(params=["gru", "mlp", "mlp with place values"])
 def model(request, make_model):
-    return make_model(encoder=request.param)
+    return make_model(encoder=request.param[:3], place_values="place" in request.param)
 
 
 @pytest.fixture

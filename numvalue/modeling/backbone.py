@@ -29,7 +29,7 @@ def run_backbone(
     select: Callable[[Tensor], Tensor],
     **kwargs: Any,
 ) -> Pass:
-    """Run `backbone` on `input_ids` (B, T), with `vectors` (B, T, E) as the embeddings where `is_num`.
+    """Run `backbone` on `input_ids` (B, T), with `vectors` (B, T, E) as the embeddings where `is_num`, and added elsewhere.
 
     `select` picks, from the states, those that get logits. Both ends work by hooks: `inputs_embeds` would
     skip what some backbones do to their embeddings, and calling the output layer ourselves would skip
@@ -44,7 +44,7 @@ def run_backbone(
         if threading.get_ident() != thread or injected:  # GPT-2 embeds token types with the same module
             return None
         injected = True
-        return torch.where(is_num.to(output.device)[..., None], vectors.to(output), output)
+        return output.masked_fill(is_num.to(output.device)[..., None], 0) + vectors.to(output)
 
     def capture(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         if threading.get_ident() != thread:

@@ -54,6 +54,7 @@ class NumValueConfig(PreTrainedConfig):
         encoder: str = "gru",
         encoder_size: int = 128,
         encoder_options: dict[str, Any] | None = None,
+        place_values: bool = False,
         emb_weight: float = 1.0,
         proj_weight: float = 1.0,
         rec_weight: float = 1.0,
@@ -84,6 +85,7 @@ class NumValueConfig(PreTrainedConfig):
         self.encoder = encoder
         self.encoder_size = encoder_size
         self.encoder_options = dict(encoder_options or {})
+        self.place_values = place_values
         self.emb_weight = emb_weight
         self.proj_weight = proj_weight
         self.rec_weight = rec_weight

@@ -10,7 +10,8 @@ from torch.nn import functional as F
 from numvalue.errors import NumValueError
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
-from numvalue.modeling.values import NumberDigits, past_limit
+from numvalue.modeling.places import PLACE_COUNT
+from numvalue.modeling.values import NumberDigits, Numbers, past_limit
 from numvalue.numerals import Numeral
 
 logger = logging.getLogger(__name__)
@@ -28,6 +29,9 @@ class ValueEmbedding(nn.Module):
         self.config = config
         self.network = encoder_class(config)(config, **config.encoder_options)
         self.fallback = nn.Parameter(torch.randn(config.embedding_size))
+        self.places = nn.Embedding(PLACE_COUNT, config.embedding_size) if config.place_values else None
+        if self.places is not None:
+            nn.init.normal_(self.places.weight, std=config.embedding_rms / 2)
         self._warned = False
 
     @torch.compiler.disable  # it works on Python strings
@@ -56,6 +60,17 @@ class ValueEmbedding(nn.Module):
         place_of: dict[Numeral | None, int] = {value: place for place, value in enumerate(distinct, 1)}
         picks = torch.tensor([place_of.get(value, 0) for value in values], dtype=torch.long, device=device)
         return F.embedding(picks, _with_rms(vectors, self.config.embedding_rms)), picks > 0
+
+    def with_places(self, vectors: Tensor, numbers: Numbers, given: Tensor) -> Tensor:
+        """`vectors` (B, T, E), and the place vectors at the digits of the numbers that are `given` (N,).
+
+        An emitted number gets none: a whole digit's place tells how many digits are still to come.
+        """
+        if self.places is None or numbers.places is None:
+            return vectors
+        tokens, owners, places = numbers.places.to(vectors.device)
+        added = self.places(places) * given.to(vectors.device)[owners, None]
+        return vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors)
 
     def _report(self, problems: list[str | None], rows: Tensor | None, excused: Tensor | None) -> None:
         too_long = [index for index, problem in enumerate(problems) if problem]

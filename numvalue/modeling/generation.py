@@ -44,7 +44,7 @@ class DecodingState:
 class Step:
     """What one pass of decoding needs beyond the backbone's own inputs."""
 
-    vectors: Tensor  #: (B, t, E), read where the token is `<num>`
+    vectors: Tensor  #: (B, t, E), for `run_backbone`
     state: DecodingState  #: for the cache afterwards, still without `last`
 
 
@@ -199,6 +199,7 @@ class NumValueGenerationMixin(GenerationMixin):
             vectors = _resume(model, input_ids, mask, given.bool(), new, state)
         elif state is not None and new == 1:
             vectors = self.projection(state.last)[:, None]
+            vectors = vectors * (inputs["input_ids"] == self.config.num_token_id).to(vectors)[..., None]
         else:
             raise NumValueError(
                 f"{type(self.backbone).__name__} does not decode one token at a time through a Cache, so the "

@@ -187,7 +187,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         if not one_pass and self.training and targets and not final["use_cache"] and final[CACHE] is None:
             prefix = SharedPrefix.plan(self.backbone, starts[~given], inputs)
 
-        vectors = spread(embedded, rows, starts, input_ids.shape)
+        vectors = self._place(embedded, numbers, given, input_ids)
         if one_pass:
             first = self._run(input_ids, vectors, keep, **final)
         else:
@@ -196,7 +196,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         projected = self.projection(states_before(first.states, mask, rows, starts)).to(embedded)
         mixed = torch.where(given.to(embedded.device)[:, None], embedded, projected)
 
-        vectors = spread(mixed, rows, starts, input_ids.shape)
+        vectors = self._place(mixed, numbers, given, input_ids)
         if one_pass:
             second = first
         elif prefix and (suffix := prefix.second_inputs(inputs, input_ids.shape[1])):
@@ -257,7 +257,11 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         return run_backbone(self.backbone, input_ids, is_num, vectors, select, **present)
 
     def _read(self, input_ids: Tensor, mask: Tensor | None) -> Numbers:
-        return read_numbers(input_ids, mask, self.spellings, self.config.num_token_id)
+        return read_numbers(input_ids, mask, self.spellings, self.config.num_token_id, self.config.place_values)
+
+    def _place(self, vectors: Tensor, numbers: Numbers, given: Tensor, input_ids: Tensor) -> Tensor:
+        """(B, T, E) for `run_backbone`, from one vector for each number."""
+        return self.encoder.with_places(spread(vectors, numbers.rows, numbers.starts, input_ids.shape), numbers, given)
 
     def _given_vectors(self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, E) with f(x) at the given numbers, and (B, T) bool, set at each other `<num>`."""
@@ -266,7 +270,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         values = [value if use else None for value, use in zip(numbers.values, given.tolist(), strict=True)]
         vectors, _ = self.encoder(values, numbers.rows)
         emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put((numbers.rows, numbers.starts), ~given)
-        return spread(vectors, numbers.rows, numbers.starts, input_ids.shape).to(input_ids.device), emitted
+        return self._place(vectors, numbers, given, input_ids).to(input_ids.device), emitted
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from numvalue.errors import NumValueError, shorten
 from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.places import digit_places
 from numvalue.numerals import MARKED_NUMBER, MARKER, STOP, Numeral, marked_numeral
 
 
@@ -54,6 +55,7 @@ class Numbers:
     ends: Tensor  #: one past the column of the number's last token
     has_value: Tensor  #: False for a `<num>` that no number follows
     values: list[Numeral | None]
+    places: Tensor | None  #: (3, K), if asked for: `digit_places`, with tokens counted over the flattened batch
 
     def any_token(self, flags: Tensor) -> Tensor:
         """(N,) whether `flags` (B, T) is set on a number's `<num>` or on one of its own tokens."""
@@ -68,7 +70,9 @@ def spelling_table(spellings: Sequence[bytes]) -> Tensor:
 
 
 @torch.compiler.disable
-def read_numbers(input_ids: Tensor, attention_mask: Tensor | None, table: Tensor, num_token_id: int) -> Numbers:
+def read_numbers(
+    input_ids: Tensor, attention_mask: Tensor | None, table: Tensor, num_token_id: int, with_places: bool = False
+) -> Numbers:
     """Read the number after each `<num>` of `input_ids` (B, T).
 
     The batch is spelled out as one byte string and scanned by the grammar's own pattern. That costs one
@@ -85,14 +89,19 @@ def read_numbers(input_ids: Tensor, attention_mask: Tensor | None, table: Tensor
             "This model has no table of its tokens' digits. Make it with numvalue.attach, or load a whole checkpoint."
         )
     token_of_byte, place = spelled[:-1].nonzero()
-    matches = list(MARKED_NUMBER.finditer(spelled[token_of_byte, place].tobytes()))
+    text = spelled[token_of_byte, place].tobytes()
+    matches = list(MARKED_NUMBER.finditer(text))
     values = [marked_numeral(match) for match in matches]
     first = token_of_byte[[match.start() for match in matches]]
     last = token_of_byte[[match.end() - 1 for match in matches]]
     width = ids.shape[1]
     found = np.stack([first // width, first % width, last % width + 1, [value is not None for value in values]])
     rows, starts, ends, has_value = torch.from_numpy(found.astype(np.int64)).to(input_ids.device)
-    return Numbers(rows, starts, ends, has_value.bool(), values)
+    places = None
+    if with_places:
+        unpadded = token_of_byte - token_of_byte // width
+        places = torch.from_numpy(digit_places(text, matches, unpadded)).to(input_ids.device)
+    return Numbers(rows, starts, ends, has_value.bool(), values, places)
 
 
 def past_limit(value: Numeral, config: NumValueConfig) -> str | None:

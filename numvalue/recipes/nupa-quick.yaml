@@ -1,4 +1,4 @@
-# The paper's method on all 41 NUPA tasks, in about ten minutes on two CPU cores.
+# The paper's method, with place values, on all 41 NUPA tasks, in about ten minutes on two CPU cores.
 format_version: 1
 backbone:
   model_type: qwen3  # it normalises queries and keys, which suits Muon's large steps
@@ -15,6 +15,7 @@ backbone:
 method:
   name: numvalue
   encoder: mlp
+  place_values: true  # our addition: see docs/results.md
   overflow: fallback  # official files have operands of up to 100 digits, and should still be scored
 data:
   nupa:
@@ -28,14 +29,15 @@ data:
       add: 0.05
       sub: 0.05
       mod: 0.1
-      digit_add: 0.2
-      add_Integer_Integer_Integer: 0.2
-      sub_Integer_Integer_Integer: 0.2
+      add_Integer_Integer_Integer: 1.5
+      sub_Integer_Integer_Integer: 1.5
+      add_Float_Float_Float: 0.5
+      sub_Float_Float_Float: 0.5
+      digit_add: 1.5
       truediv_Fraction_Fraction_Fraction: 0.05
       to_float: 0.5
       to_scient: 0.5
       length: 0.3
-      count: 2
   length_pool: 8
 training:
   max_steps: 4500

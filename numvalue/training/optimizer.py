@@ -57,7 +57,7 @@ class MuonAdamW(torch.optim.AdamW):
 def split_parameters(model: Any) -> dict[str, list[nn.Parameter]]:
     """The trainable parameters as `embeddings`, the backbone's other `matrices` but its output layer, and `rest`."""
     backbone = getattr(model, "backbone", model) if model.config.model_type == "numvalue" else model
-    embeddings = {module.weight for module in backbone.modules() if isinstance(module, nn.Embedding)}
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     matrices = {weight for weight in backbone.parameters() if weight.ndim == 2}
     matrices.discard(backbone.get_output_embeddings().weight)
     parts: dict[str, list[nn.Parameter]] = {"embeddings": [], "matrices": [], "rest": []}

@@ -90,6 +90,7 @@ class Method(Section):
     encoder: str | None = None
     encoder_size: PositiveInt | None = None
     encoder_options: dict[str, Any] | None = None
+    place_values: bool | None = None
     emb_weight: NonNegativeFloat | None = None
     proj_weight: NonNegativeFloat | None = None
     rec_weight: NonNegativeFloat | None = None
