@@ -7,16 +7,17 @@ from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
 from numvalue import NumValueError
 from numvalue.modeling.compat import CACHE
+from numvalue.modeling.places import PLACES
 
 PROMPTS = ["12.5 + 7 =", "3", "it is -345 and 4e2 and", "no numbers", "5 =<num>", "<num>"]
 FULL = {"max_new_tokens": 10, "return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 
 
-@pytest.fixture
-def model(make_model, tokenizer):
+@pytest.fixture(params=[False, True], ids=["paper", "place values"])
+def model(request, make_model, tokenizer):
     """A model that writes mostly `<num>` and digits."""
-    model = make_model()
+    model = make_model(place_values=request.param)
     head = model.get_output_embeddings()
     head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
     head.bias.data[tokenizer.convert_tokens_to_ids(list("0123456789"))] = 4
@@ -30,11 +31,13 @@ def batch(tokenizer):
 
 
 @torch.no_grad()
-def plain_greedy(model, ids, values, steps):
+def plain_greedy(model, ids, steps):
     """Decoding written out: one embedding appended at a time, with no cache and no hooks."""
     num = model.config.num_token_id
     embeddings = model.get_input_embeddings()(ids)
-    embeddings[ids == num] = model.embed_numbers(values)
+    embeddings[ids == num] = model.embed_numbers(["12.5", "7"])
+    if model.config.place_values:
+        embeddings[0, [1, 2, 4, -1]] += model.encoder.places.weight[[1, 0, PLACES, 0]]  # of "12.5 + 7"
     logits = []
     for _ in range(steps):
         out = model.backbone(inputs_embeds=embeddings, output_hidden_states=True)
@@ -52,7 +55,7 @@ def test_greedy_decoding_equals_the_plain_loop(model, tokenizer):
     out = model.generate(ids, **FULL)
 
     assert (out.sequences[:, ids.shape[1] : -1] == model.config.num_token_id).sum() >= 2
-    assert_close(out.logits, plain_greedy(model, ids, ["12.5", "7"], 10), **CLOSE)
+    assert_close(out.logits, plain_greedy(model, ids, 10), **CLOSE)
 
 
 def test_forward_agrees_with_generate_until_the_second_emitted_number(model, tokenizer):
