@@ -40,16 +40,16 @@ data:
       length: 0.3
   length_pool: 8
 training:
-  max_steps: 4500
-  per_device_train_batch_size: 32
+  max_steps: 2500
+  per_device_train_batch_size: 64
   muon:
-    learning_rate: 0.01
-    embedding_learning_rate: 0.012
+    learning_rate: 0.015
+    embedding_learning_rate: 0.025
     momentum: 0.9
     weight_decay: 0.05
   learning_rate: 0.006
   adam_beta2: 0.95
-  warmup_steps: 0.015
+  warmup_steps: 0.025
   lr_scheduler_type: linear
   per_device_eval_batch_size: 128
 eval:
