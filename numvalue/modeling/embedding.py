@@ -16,6 +16,11 @@ from numvalue.numerals import Numeral
 
 logger = logging.getLogger(__name__)
 
+_FALLBACK_NOTE = (
+    "%d number(s) past the encoder's limits got the fallback vector in this batch. "
+    "For later batches, see fallback_count in the output, the log or the results."
+)
+
 
 def _with_rms(vectors: Tensor, rms: float) -> Tensor:
     return (F.rms_norm(vectors.float(), vectors.shape[-1:], eps=1e-12) * rms).to(vectors.dtype)
@@ -79,7 +84,7 @@ class ValueEmbedding(nn.Module):
                 place = "" if rows is None else f"Row {int(rows[index])} of the batch: "
                 raise NumValueError(f"{place}{problems[index]}")
         level = logging.DEBUG if self._warned else logging.WARNING
-        logger.log(level, "%d number(s) past the encoder's limits got the fallback vector.", len(too_long))
+        logger.log(level, _FALLBACK_NOTE, len(too_long))
         self._warned = True
 
 
