@@ -29,7 +29,7 @@ def run_backbone(
     select: Callable[[Tensor], Tensor],
     **kwargs: Any,
 ) -> Pass:
-    """Run `backbone` on `input_ids` (B, T), with `vectors` (B, T, E) as the embeddings where `is_num`, and added elsewhere.
+    """Run `backbone` on `input_ids` (B, T). `vectors` (B, T, E) replace embeddings at `is_num`, and add elsewhere.
 
     `select` picks, from the states, those that get logits. Both ends work by hooks: `inputs_embeds` would
     skip what some backbones do to their embeddings, and calling the output layer ourselves would skip

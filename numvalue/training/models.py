@@ -106,7 +106,8 @@ def _fresh(settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTr
         embedding, head = backbone.get_input_embeddings().weight, backbone.get_output_embeddings().weight
         if embedding is head:
             raise NumValueError(
-                f"backbone.init {settings.init!r} needs an output layer of its own. Set config.tie_word_embeddings to false."
+                f"backbone.init {settings.init!r} needs an output layer of its own. "
+                "Set config.tie_word_embeddings to false."
             )
         torch.nn.init.normal_(embedding)
         torch.nn.init.zeros_(head)
