@@ -144,7 +144,8 @@ def loading(what: str, source: str | os.PathLike[str]) -> Iterator[None]:
         elif what == "model" and (folder / "recipe.yaml").exists() and not (folder / "config.json").exists():
             problem = f"its training has not finished. Go on with: numvalue train --out {source} --resume"
         else:
-            problem = f"save one there with save_pretrained. transformers says: {str(error).splitlines()[0]}"
+            cause = " ".join(str(error).split())
+            problem = f"it is missing or damaged, so save it again with save_pretrained. transformers says: {cause}"
         raise NumValueError(f"Cannot load a {what} from {source}: {problem.rstrip('.')}.") from error
 
 

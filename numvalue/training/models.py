@@ -90,6 +90,8 @@ def _fresh(settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTr
         raise NumValueError(f"backbone: transformers has no causal LM of type {model_type!r}. {hint}")
     cls = CONFIG_MAPPING[model_type]
     _check_keys(settings, cls() if stored is None else stored)
+    if isinstance(size := settings.config.get("vocab_size"), int) and size < len(tokenizer):
+        raise NumValueError(f"backbone.config.vocab_size is {size}, but the tokenizer has {len(tokenizer)}. Remove it.")
     values = {} if stored is None else stored.to_dict()
     values.update({name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")})
     values.update(vocab_size=len(tokenizer))

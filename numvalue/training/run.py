@@ -15,8 +15,10 @@ from transformers import (
     PrinterCallback,
     ProgressCallback,
     TrainingArguments,
+    get_scheduler,
     set_seed,
 )
+from transformers.integrations import get_reporting_integration_callbacks
 
 from numvalue.attach import load
 from numvalue.errors import NumValueError
@@ -129,9 +131,26 @@ def _arguments(recipe: Recipe, splits: Splits, folder: Path) -> TrainingArgument
     if splits.train is None:
         values["train_sampling_strategy"] = "sequential"
     try:
-        return TrainingArguments(output_dir=str(folder), **values)
-    except (ValueError, TypeError) as error:
+        arguments = TrainingArguments(output_dir=str(folder), **values)
+        _rehearse(arguments)
+    except (ValueError, TypeError, RuntimeError, ImportError) as error:
         raise NumValueError(f"The recipe's training section needs mending: {error}") from None
+    return arguments
+
+
+def _rehearse(arguments: TrainingArguments) -> None:
+    """Try the settings that `Trainer` would check only once the run has begun."""
+    set_seed(arguments.seed)
+    optimizer = torch.optim.AdamW(
+        [torch.zeros(1, requires_grad=True)],
+        lr=arguments.learning_rate,
+        betas=(arguments.adam_beta1, arguments.adam_beta2),
+        eps=arguments.adam_epsilon,
+        weight_decay=arguments.weight_decay,
+    )
+    get_scheduler(arguments.lr_scheduler_type, optimizer, 0, max(arguments.max_steps, 1), arguments.lr_scheduler_kwargs)
+    for tracker in get_reporting_integration_callbacks(arguments.report_to):
+        tracker()
 
 
 def _check_resumable(folder: Path, checkpoint: Path | None, step: int, arguments: TrainingArguments) -> None:
