@@ -1,5 +1,6 @@
 """`attach` and `load`: where tokenizer and model meet."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +27,17 @@ from numvalue.numerals import NUM_TOKEN
 from numvalue.tokenization.spelling import SINGLE_DIGIT
 from numvalue.tokenization.tokenizer import add_number_rule
 
+logger = logging.getLogger(__name__)
+
+# These decide which weights a model has.
+_FIXED_OPTIONS = (
+    "encoder",
+    "encoder_size",
+    "encoder_options",
+    "place_values",
+    "max_integer_digits",
+    "max_fraction_digits",
+)
 _HUB_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -101,6 +113,14 @@ def attach(
     model = NumValueForCausalLM(config, backbone)
     model.spellings.copy_(table)
     model.generation_config = backbone.generation_config
+    ends = model.generation_config.eos_token_id
+    if tokenizer.eos_token_id not in (None, *(ends if isinstance(ends, list) else [ends])):
+        logger.warning(
+            "generate() stops at token %s, but the tokenizer's eos_token is %d. To stop there, set "
+            "model.generation_config.eos_token_id = tokenizer.eos_token_id.",
+            ends,
+            tokenizer.eos_token_id,
+        )
     model.train(backbone.training)
     return model, tokenizer
 
@@ -110,6 +130,8 @@ def load(source: str | os.PathLike[str], **options: Any) -> tuple[PreTrainedMode
 
     `options` (`dtype`, `device_map`, `revision`, `token`, ...) go to `from_pretrained`.
     """
+    if fixed := [name for name in _FIXED_OPTIONS if name in options]:
+        raise NumValueError(f"load cannot change {', '.join(fixed)}: the saved weights depend on it. Set it in attach.")
     model, tokenizer = load_model(source, **options), load_tokenizer(source, **options)
     if isinstance(model, NumValueForCausalLM) and model.config.num_token_id not in tokenizer.encode("1"):
         raise NumValueError(

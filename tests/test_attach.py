@@ -217,3 +217,15 @@ model, tokenizer = numvalue.load("tuned")
 print(tokenizer.decode(model.generate(**tokenizer("12.5 + 7 =", return_tensors="pt"), max_new_tokens=8)[0]))
 """
     assert run_python(code).strip() == "<num>12.5 +<num> 7 =<num> 19.5<|endoftext|>"
+
+
+def test_load_refuses_to_change_which_weights_there_are(saved):
+    with pytest.raises(NumValueError, match="cannot change place_values"):
+        numvalue.load(saved, place_values=True)
+
+
+def test_an_end_token_that_generate_would_miss_is_pointed_out(make_backbone, make_model, caplog):
+    make_model()
+    assert "generate() stops" not in caplog.text
+    make_model(make_backbone(eos_token_id=2))
+    assert "generate() stops at token 2" in caplog.text

@@ -68,7 +68,8 @@ def _trained_further(recipe: Recipe, stored: NumValueConfig, options: dict[str, 
     if changed or settings.fresh or settings.config or settings.tokenizer or recipe.method.name != "numvalue":
         raise NumValueError(
             f"{settings.name} is a numvalue checkpoint, and can only be trained further as it is. In method, set "
-            "only the weights and overflow. In backbone, leave out fresh, config and tokenizer."
+            "only the weights and overflow (--set method=null clears the section). "
+            "In backbone, leave out fresh, config and tokenizer."
         )
     return load(str(settings.name), revision=settings.revision, **model_options(settings), **free)
 
@@ -100,7 +101,7 @@ def _fresh(settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTr
         backbone = AutoModelForCausalLM.from_config(cls(**values), **model_options(settings))
         with torch.no_grad():  # many sizes that do not fit each other show only here
             backbone(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
-    except (StrictDataclassError, ValueError, TypeError, RuntimeError) as error:
+    except (StrictDataclassError, ValueError, TypeError, RuntimeError, ImportError) as error:
         raise NumValueError(
             f"backbone.config gives no working {model_type}. Mend it: {' '.join(str(error).split())}"
         ) from error

@@ -91,6 +91,11 @@ def train(
     else:
         model, tokenizer = load(checkpoint, **model_options(settings.backbone))
     trainer, reporter = _trainer(model, tokenizer, splits, arguments)
+    try:
+        trainer.create_optimizer()
+        trainer.get_train_dataloader()
+    except (ValueError, ImportError) as error:
+        raise NumValueError(f"The recipe's training section needs mending: {' '.join(str(error).split())}") from None
     record.start(folder, settings, arguments.seed)
 
     logger.info("Training %s parameters in %s, from step %d.", f"{model.num_parameters():,}", folder, step)
@@ -123,6 +128,7 @@ def _arguments(recipe: Recipe, splits: Splits, folder: Path) -> TrainingArgument
         "per_device_eval_batch_size": 64,
         "dataloader_pin_memory": torch.cuda.is_available(),
         "disable_tqdm": False,
+        "logging_nan_inf_filter": False,
         **recipe.training.arguments,
         "remove_unused_columns": False,
     }
@@ -159,6 +165,11 @@ def _check_resumable(folder: Path, checkpoint: Path | None, step: int, arguments
             f"{folder} holds a finished model, but no checkpoint to go on from. "
             "To train it further, name it as the backbone of a new run."
         )
+    if checkpoint is not None and arguments.save_only_model:
+        raise NumValueError(
+            f"{folder} was saved with save_only_model, so its optimizer cannot go on. "
+            f"Name {checkpoint} as the backbone of a new run."
+        )
     if 0 < arguments.max_steps < step:
         raise NumValueError(f"{folder} has reached step {step} already. Make --max-steps at least that.")
 
@@ -181,6 +192,8 @@ def _trainer(
         )
     else:
         dataset = rows(splits.train)
+        if arguments.dataloader_drop_last and len(dataset) < arguments.train_batch_size:
+            raise NumValueError(f"dataloader_drop_last would drop all {len(dataset)} rows. Use a smaller batch.")
     reporter = Reporter(Path(arguments.output_dir), show_bar=not arguments.disable_tqdm)
     trainer = RecipeTrainer(
         model=model,

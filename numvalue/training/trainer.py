@@ -1,5 +1,6 @@
 """`Trainer`, with each loss term in the logs, evaluation by generating, and Muon."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from transformers import Trainer
 
 from numvalue.data import Example
+from numvalue.errors import NumValueError
 from numvalue.eval.report import METRICS
 from numvalue.eval.runner import evaluate
 from numvalue.training.optimizer import MuonAdamW, split_parameters
@@ -15,6 +17,8 @@ from numvalue.training.recipe import Muon
 
 
 class RecipeTrainer(Trainer):
+    optimizer: torch.optim.Optimizer | None
+
     def __init__(self, *, periodic: Sequence[Example], muon: Muon | None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._periodic, self._muon = periodic, muon
@@ -23,7 +27,7 @@ class RecipeTrainer(Trainer):
         self._fallback_count: Any = 0
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        if self._muon is not None:
+        if self._muon is not None and self.optimizer is None:
             muon, settings, parts = self._muon, self.args, split_parameters(self.model)
             groups: list[dict[str, Any]] = [  # Trainer logs the first one's rate
                 {"params": [weight for weight in parts["rest"] if weight.ndim < 2], "weight_decay": 0.0},
@@ -59,6 +63,11 @@ class RecipeTrainer(Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
             logs.update({name: float(total) / len(self._steps) for name, total in self._terms.items()})
+            if broken := [name for name, value in logs.items() if name.startswith("loss") and not math.isfinite(value)]:
+                raise NumValueError(
+                    f"Training diverged by step {self.state.global_step}: not finite are {', '.join(broken)}. "
+                    "Start again with a lower learning rate."
+                )
             if self._fallback_count:
                 logs["fallback_count"] = int(self._fallback_count)
             self._terms.clear()

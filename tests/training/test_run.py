@@ -155,3 +155,26 @@ def test_the_stream_leaves_out_an_evaluation_file_and_can_be_entered_anywhere(ti
     assert len(streamed) == 400 and rows()[333] == streamed[333]
     assert not banned & {example.prompt for example in streamed}
     assert banned & {example.prompt for example in islice(splits.stream("0", frozenset()), 400)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"learning_rate": 1e30}, "diverged.*loss_proj"),
+        ({"dataloader_drop_last": True, "per_device_train_batch_size": 64}, "drop all 18 rows"),
+        ({"train_sampling_strategy": "group_by_length"}, "training section"),
+    ],
+)
+def test_a_run_that_cannot_learn_saves_no_model(tiny_recipe, table, tmp_path, settings, message):
+    tiny_recipe["training"].update(settings)
+
+    with pytest.raises(NumValueError, match=message):
+        numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"data.file": table})
+    assert not (tmp_path / "run/model.safetensors").exists()
+
+
+def test_a_run_without_its_optimizer_is_not_resumed(tiny_recipe, tmp_path):
+    numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"training.save_only_model": True})
+
+    with pytest.raises(NumValueError, match="save_only_model"):
+        numvalue.train(out=tmp_path / "run", resume=True, overrides={"training.max_steps": 8})
