@@ -194,20 +194,20 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             arguments = prefix.first_inputs(inputs) if prefix else {**inputs, "use_cache": False}
             first = self._run(input_ids, vectors, targets.select if targets else no_logits, **arguments)
         projected = self.projection(states_before(first.states, mask, rows, starts)).to(embedded)
-        mixed = torch.where(given.to(embedded.device)[:, None], embedded, projected)
 
-        vectors = self._place(mixed, numbers, given, input_ids)
-        if one_pass:
-            second = first
-        elif prefix and (suffix := prefix.second_inputs(inputs, input_ids.shape[1])):
-            cut = prefix.length
-            shared = first.states[:, :cut]
-            second = self._run(
-                input_ids[:, cut:], vectors[:, cut:], lambda rest: torch.cat([shared, rest], 1), **suffix
-            )
-            second = Pass({"logits": second.output["logits"]}, second.states)  # nobody asked for the cache
-        else:
-            second = self._run(input_ids, vectors, keep, **final)
+        second = first
+        if not one_pass:
+            mixed = torch.where(given.to(embedded.device)[:, None], embedded, projected)
+            vectors = self._place(mixed, numbers, given, input_ids)
+            if prefix and (suffix := prefix.second_inputs(inputs, input_ids.shape[1])):
+                cut = prefix.length
+                shared = first.states[:, :cut]
+                second = self._run(
+                    input_ids[:, cut:], vectors[:, cut:], lambda rest: torch.cat([shared, rest], 1), **suffix
+                )
+                second = Pass({"logits": second.output["logits"]}, second.states)  # nobody asked for the cache
+            else:
+                second = self._run(input_ids, vectors, keep, **final)
 
         guessed = given_mask is None and labels is None and not one_pass
         state = DecodingState(input_ids.shape[1], generated=False, guessed=guessed)
