@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from numvalue import data
+from numvalue import data, losses, memorisation
 from numvalue.attach import attach, load
 from numvalue.errors import NumValueError
 from numvalue.modeling.configuration import NumValueConfig
@@ -14,6 +14,7 @@ from numvalue.modeling.encoders import register_encoder
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import NumberDigits
 from numvalue.numerals import Number, find_numbers
+from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.vocabulary import build_tokenizer
 
 if TYPE_CHECKING:
@@ -34,7 +35,10 @@ __all__ = [
     "evaluate",
     "find_numbers",
     "load",
+    "losses",
+    "memorisation",
     "register_encoder",
+    "split_digits",
     "train",
 ]
 

@@ -9,12 +9,14 @@ LEAVES = {"errors", "console", "folders"}
 MAY_IMPORT = {
     **{leaf: set() for leaf in LEAVES},
     "numerals": set(),
+    "losses": set(),
+    "memorisation": set(),
     "tokenization": {"numerals"},
     "data": {"numerals"},
-    "modeling": {"numerals"},
-    "attach": {"numerals", "tokenization", "modeling"},
-    "eval": {"numerals", "tokenization", "data", "modeling", "attach"},
-    "training": {"numerals", "tokenization", "data", "modeling", "attach", "eval"},
+    "modeling": {"numerals", "losses"},
+    "attach": {"numerals", "losses", "tokenization", "modeling"},
+    "eval": {"numerals", "losses", "tokenization", "data", "modeling", "attach"},
+    "training": {"numerals", "losses", "tokenization", "data", "modeling", "attach", "eval"},
 }
 
 
@@ -37,6 +39,6 @@ def test_the_reference_page_lists_every_public_name():
     page = (Path(__file__).parents[1] / "docs/reference.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", page))))
 
-    for module in (numvalue, numvalue.data, numvalue.data.nupa):
+    for module in (numvalue, numvalue.data, numvalue.data.nupa, numvalue.losses, numvalue.memorisation):
         assert set(module.__all__) <= listed
         assert all(getattr(module, name) is not None for name in module.__all__)

@@ -1,13 +1,10 @@
 """Add the `<num>` rule to a copy of a tokenizer, and check the result."""
 
-import copy
-from typing import NoReturn
-
 from tokenizers import AddedToken, normalizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from numvalue.errors import NumValueError
 from numvalue.numerals import MARKED_NUMBER, NUM_TOKEN, find_numbers, marked_numeral, parse_numeral
+from numvalue.tokenization.copies import copy_backend, refuse, with_backend
 from numvalue.tokenization.rule import number_rule
 from numvalue.tokenization.spelling import reader_spellings
 
@@ -20,14 +17,6 @@ _PROBES = (
 )
 # A tokenizer need not know these characters, but it must not turn them into other values.
 _UNICODE_PROBES = ("10² and 3½", "20 − 13 is −7")
-_KEPT_SETTINGS = (
-    "chat_template",
-    "clean_up_tokenization_spaces",
-    "model_input_names",
-    "model_max_length",
-    "padding_side",
-    "truncation_side",
-)
 
 
 def has_number_rule(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -36,31 +25,19 @@ def has_number_rule(tokenizer: PreTrainedTokenizerBase) -> bool:
 
 
 def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerFast, list[bytes]]:
-    """A copy of `base` that writes `<num>` before each number, and its `reader_spellings`.
-
-    The copy has the generic class, because those of GPT-2, Llama and Qwen rebuild their normalizer when
-    they load, and would lose the rule.
-    """
-    if not hasattr(base, "backend_tokenizer"):
-        _refuse(base, "it is not a fast tokenizer", "Load one that has a tokenizer.json.")
+    """A copy of `base` that writes `<num>` before each number, and its `reader_spellings`."""
+    backend = copy_backend(base)
     if base.split_special_tokens:
-        _refuse(base, f"it would spell out {NUM_TOKEN}", "Load it with split_special_tokens=False.")
+        refuse(base, f"it would spell out {NUM_TOKEN}", "Load it with split_special_tokens=False.")
 
-    backend = copy.deepcopy(base.backend_tokenizer)
     if not has_number_rule(base):
         if NUM_TOKEN in base.get_vocab():
-            _refuse(base, f"it has a {NUM_TOKEN} token already", "Start from a tokenizer without one.")
+            refuse(base, f"it has a {NUM_TOKEN} token already", "Start from a tokenizer without one.")
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([*number_rule(), *own])
         backend.add_special_tokens([AddedToken(NUM_TOKEN, normalized=True, special=True)])
 
-    named = base.special_tokens_map
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        extra_special_tokens=[token for token in base.all_special_tokens if token not in named.values()],
-        **named,
-        **{name: copy.deepcopy(getattr(base, name)) for name in _KEPT_SETTINGS},
-    )
+    tokenizer = with_backend(base, backend)
     spellings = reader_spellings(tokenizer.backend_tokenizer)
     _check(base, tokenizer, spellings)
     return tokenizer, spellings
@@ -71,7 +48,7 @@ def _check(base: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerFast, sp
         base_ids, ids = (each.encode(text, add_special_tokens=False) for each in (base, tokenizer))
         expected, decoded = (tokenizer.decode(each, skip_special_tokens=True) for each in (base_ids, ids))
         if decoded != expected:
-            _refuse(
+            refuse(
                 base,
                 f"with {NUM_TOKEN} in it, {text!r} decodes as {decoded!r}",
                 "This happens when a space is put after every special token. "
@@ -82,12 +59,8 @@ def _check(base: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerFast, sp
         spelled = b"".join(spellings[index] for index in ids)
         read = [str(marked_numeral(match)) for match in MARKED_NUMBER.finditer(spelled)]
         if read != [str(parse_numeral(number.text)) for number in find_numbers(text)]:
-            _refuse(
+            refuse(
                 base,
                 f"the numbers of {text!r} would be read as [{', '.join(read)}]",
                 "Use a tokenizer that keeps text as it is: no NFKC normalizer, and no lost spaces or digits.",
             )
-
-
-def _refuse(tokenizer: PreTrainedTokenizerBase, reason: str, remedy: str) -> NoReturn:
-    raise NumValueError(f"numvalue cannot use this {type(tokenizer).__name__}: {reason}. {remedy}")

@@ -1,0 +1,46 @@
+"""Tell the user when digits lie in tokens that a loss takes for text."""
+
+import logging
+from collections.abc import Iterable
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numvalue.losses.vocabulary import Choice, Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_NOTE = (
+    "%.0f%% of the digits in %s get no digit loss, since they lie in tokens such as %s. Split numbers into single "
+    "digits: with numvalue.split_digits(tokenizer) before you tokenize, or with split_digits=True in attach or "
+    "under a recipe's method.%s"
+)
+_WIDER = " Or let longer tokens count, with digit_level=False in the losses that have that option."
+
+
+def warn_of_missed_digits(ids: Tensor, vocabulary: Vocabulary, choices: Iterable[Choice], where: str) -> bool:
+    """Warn if one of `choices` misses some of the digits in `ids` (M,), and say whether it did."""
+    counts = vocabulary.marks(ids.device).digit_count[ids]
+    for choice in sorted(choices, key=lambda choice: not choice.digit_level):
+        missed = counts * (vocabulary.numbers(choice, ids.device).member[ids] < 0)
+        if missed.any():
+            texts = dict.fromkeys(vocabulary.texts[index] for index in ids[missed > 0].tolist())
+            examples = ", ".join(map(repr, list(texts)[:3]))
+            share = max(100 * float(missed.sum() / counts.sum()), 1)
+            logger.warning(_NOTE, share, where, examples, _WIDER if choice.digit_level else "")
+            return True
+    return False
+
+
+def probe(tokenizer: Any, vocabulary: Vocabulary, choices: Iterable[Choice]) -> None:
+    """Warn before any data is seen, from how `tokenizer` writes a sample of numbers."""
+    rng = Random(0)
+    numbers = [str(rng.randrange(10**length)) for length in range(1, 7) for _ in range(10)]
+    text = " ".join([*numbers, *(f"{rng.uniform(-99, 99):.2f}" for _ in range(20))])
+    try:
+        ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    except Exception:  # `tokenizers` raises a bare one where a toy vocabulary cannot spell the sample
+        return
+    warn_of_missed_digits(torch.tensor(ids, dtype=torch.long), vocabulary, choices, "a sample of numbers")

@@ -1,0 +1,54 @@
+"""The labelled positions of a batch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from numvalue.errors import NumValueError
+
+IGNORE = -100
+
+
+class Targets:
+    """The M labels of (B, T) that count, in reading order. `rows` and `columns` say which logits predict them.
+
+    `total` is the number of labelled tokens in the whole optimizer step. A sum that is divided by it adds up
+    over micro-batches to the mean of one large batch.
+    """
+
+    def __init__(
+        self, labels: Tensor, *, shift: bool, weights: Tensor | None = None, total: Tensor | int | None = None
+    ) -> None:
+        if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
+            raise NumValueError("labels must be a tensor of token ids with two dimensions: batch and tokens.")
+        self.shape, self.shift = labels.shape, shift
+        aligned = F.pad(labels[:, 1:], (0, 1), value=IGNORE) if shift else labels
+        self.rows, self.columns = (aligned != IGNORE).nonzero(as_tuple=True)
+        self.ids = aligned[self.rows, self.columns].long()
+        self.weights = None if weights is None else self._checked(torch.as_tensor(weights, device=labels.device))
+        self.total = torch.as_tensor(len(self) if total is None else total, device=labels.device).reshape(())
+        self.total = self.total.where(self.total > 0, 1)
+        self.memo: dict[Any, Tensor] = {}  #: for what a term must compute only once, though two passes are scored
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def select(self, tensor: Tensor) -> Tensor:
+        """(B, T, X) to (1, M, X): the positions that predict a label."""
+        return tensor[self.rows.to(tensor.device), self.columns.to(tensor.device)][None]
+
+    def share(self, total: Tensor) -> Tensor:
+        """A sum over this micro-batch, as its part of the step's mean."""
+        return total.to(self.total.device) / self.total
+
+    def _checked(self, weights: Tensor) -> Tensor:
+        if weights.shape != self.shape:
+            raise NumValueError(
+                f"The weights have shape {tuple(weights.shape)}. Give one for each label: {tuple(self.shape)}."
+            )
+        weights = weights[self.rows, self.columns + self.shift]
+        if not ((weights >= 0) & weights.isfinite()).all():
+            raise NumValueError("A weight is negative or not finite. Give 0 to exclude a label, and else more than 0.")
+        return weights
