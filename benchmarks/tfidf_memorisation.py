@@ -21,9 +21,9 @@ import numvalue
 
 METHODS = {"untuned": None, "plain": None, "tfidf": "tfidf", "tfidf, tf=one": {"tfidf": {"tf": "one"}}}
 MEASURES = ("prefix_match", "longest_substring", "rouge_l")
-LENGTH, PROMPT, BATCH = 48, 16, 8
-PLANTED, COPIES, FILLER, HELD_OUT = 40, 10, 600, 160
-RATE = 1e-4
+LENGTH, PROMPT, BATCH = 40, 10, 8
+PLANTED, COPIES, FILLER, HELD_OUT = 24, 12, 288, 160
+RATE = 3e-4
 
 
 def passages(path, tokenizer, seed):

@@ -18,12 +18,14 @@ from transformers import (
 )
 
 from numvalue.errors import NumValueError
+from numvalue.losses.composite import Composite, CrossEntropy, Losses
 from numvalue.modeling.backbone import no_logits, run_backbone
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import NUM_TOKEN
+from numvalue.tokenization import digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT
 from numvalue.tokenization.tokenizer import add_number_rule
 
@@ -35,6 +37,7 @@ _FIXED_OPTIONS = (
     "encoder_size",
     "encoder_options",
     "place_values",
+    "split_digits",
     "max_integer_digits",
     "max_fraction_digits",
 )
@@ -62,6 +65,10 @@ def attach(
     emb_weight: float = 1.0,
     proj_weight: float = 1.0,
     rec_weight: float = 1.0,
+    losses: Losses | None = None,
+    cross_entropy: CrossEntropy | None = None,
+    split_digits: bool = False,
+    second_pass: Literal["auto", "full"] = "auto",
     max_digits: int = 1024,
     max_integer_digits: int | None = None,
     max_fraction_digits: int | None = None,
@@ -81,12 +88,17 @@ def attach(
         "emb_weight": emb_weight,
         "proj_weight": proj_weight,
         "rec_weight": rec_weight,
+        "losses": losses,
+        "cross_entropy": cross_entropy,
+        "second_pass": second_pass,
         "max_digits": max_digits,
         "max_integer_digits": max_integer_digits,
         "max_fraction_digits": max_fraction_digits,
         "overflow": overflow,
     }
-    encoder_class(NumValueConfig(**options))  # refuse bad options before anything is loaded or changed
+    # Bad options are refused before anything is loaded or changed.
+    encoder_class(NumValueConfig(**options))
+    objective = Composite(losses, cross_entropy)
     if isinstance(backbone, str | os.PathLike):
         source, backbone = backbone, load_model(backbone, **load_options)
         tokenizer = load_tokenizer(source, **load_options) if tokenizer is None else tokenizer
@@ -98,7 +110,9 @@ def attach(
         raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
     _check_backbone(backbone, tokenizer)
 
-    tokenizer, spellings = add_number_rule(tokenizer)
+    tokenizer, spellings = add_number_rule(digits.split_digits(tokenizer) if split_digits else tokenizer)
+    if objective.choices:
+        objective.use(tokenizer)
     num_token_id = tokenizer.convert_tokens_to_ids(NUM_TOKEN)
     measured = _measure(backbone, num_token_id)
     _add_row(backbone, num_token_id, spellings)
@@ -132,6 +146,7 @@ def load(source: str | os.PathLike[str], **options: Any) -> tuple[PreTrainedMode
     """
     if fixed := [name for name in _FIXED_OPTIONS if name in options]:
         raise NumValueError(f"load cannot change {', '.join(fixed)}: the saved weights depend on it. Set it in attach.")
+    Composite(options.get("losses"), options.get("cross_entropy"))  # a mistyped name would pass for a stored one
     model, tokenizer = load_model(source, **options), load_tokenizer(source, **options)
     if isinstance(model, NumValueForCausalLM) and model.config.num_token_id not in tokenizer.encode("1"):
         raise NumValueError(
@@ -220,8 +235,8 @@ def _add_row(backbone: PreTrainedModel, token_id: int, spellings: list[bytes]) -
         fresh = {weight: torch.nn.Parameter(weight.data, weight.requires_grad) for _, _, weight in own}
         for module, name, weight in own:
             setattr(module, name, fresh[weight])
-    digits = [index for index, text in enumerate(spellings) if SINGLE_DIGIT.fullmatch(text)]
+    singles = [index for index, text in enumerate(spellings) if SINGLE_DIGIT.fullmatch(text)]
     head = backbone.get_output_embeddings()
     for rows in (backbone.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
         if rows is not None:
-            rows[token_id] = rows[digits].mean(0)
+            rows[token_id] = rows[singles].mean(0)

@@ -13,7 +13,7 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     valid = sorted(choices)
     near = get_close_matches(name, valid, n=1)
     guess = f"Did you mean {near[0]!r}?" if near else ""
-    listing = f"Choose from: {', '.join(valid)}." if len(valid) <= 25 else ""
+    listing = f"Choose from: {', '.join(valid)}." if 0 < len(valid) <= 25 else ""
     return f"{guess} {listing}".strip()
 
 

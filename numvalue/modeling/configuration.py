@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from numvalue.errors import NumValueError, check_version
+from numvalue.losses.base import plain
+from numvalue.losses.composite import CrossEntropy, Losses
 from numvalue.numerals import GRAMMAR_VERSION
 
 FORMAT_VERSION = 1
@@ -58,6 +60,9 @@ class NumValueConfig(PreTrainedConfig):
         emb_weight: float = 1.0,
         proj_weight: float = 1.0,
         rec_weight: float = 1.0,
+        losses: Losses | None = None,
+        cross_entropy: CrossEntropy | None = None,
+        second_pass: str = "auto",
         max_digits: int = 1024,
         max_integer_digits: int | None = None,
         max_fraction_digits: int | None = None,
@@ -89,6 +94,9 @@ class NumValueConfig(PreTrainedConfig):
         self.emb_weight = emb_weight
         self.proj_weight = proj_weight
         self.rec_weight = rec_weight
+        self.losses = {} if losses is None else plain(losses)
+        self.cross_entropy = plain(cross_entropy)
+        self.second_pass = second_pass
         self.max_digits = max_digits
         default = _MLP_DIGITS if encoder == "mlp" else None
         self.max_integer_digits = default if max_integer_digits is None else max_integer_digits
@@ -111,6 +119,8 @@ class NumValueConfig(PreTrainedConfig):
     def _check_options(self) -> None:
         if self.overflow not in ("error", "fallback"):
             raise NumValueError(f"overflow is {self.overflow!r}. Choose 'error' or 'fallback'.")
+        if self.second_pass not in ("auto", "full"):
+            raise NumValueError(f"second_pass is {self.second_pass!r}. Choose 'auto' or 'full'.")
         for name in ("emb_weight", "proj_weight", "rec_weight"):
             weight = getattr(self, name)
             if not isinstance(weight, int | float) or not 0 <= weight < math.inf:

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from numvalue.errors import NumValueError
+from numvalue.modeling.backbone import spread
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.places import PLACE_COUNT
@@ -26,6 +28,38 @@ def _with_rms(vectors: Tensor, rms: float) -> Tensor:
     return (F.rms_norm(vectors.float(), vectors.shape[-1:], eps=1e-12) * rms).to(vectors.dtype)
 
 
+class Encoded(NamedTuple):
+    vectors: Tensor  #: (N, E) f(x), or the fallback
+    readable: Tensor  #: (N,) bool, False for the fallback
+    fallback_count: int  #: the numbers past the limits
+    places: Tensor | None  #: (K, E) the vectors for `Numbers.places`
+
+    def placed(self, numbers: Numbers, given: Tensor, shape: torch.Size) -> Tensor:
+        """(B, T, E) for `run_backbone`: f(x) at each `<num>`, and the places of the numbers that are `given` (N,).
+
+        An emitted number gets no places: a whole digit's place tells how many digits are still to come.
+        """
+        vectors = spread(self.vectors, numbers.rows, numbers.starts, shape)
+        if self.places is None or numbers.places is None:
+            return vectors
+        tokens, owners, _ = numbers.places.to(vectors.device)
+        added = self.places * given.to(vectors.device)[owners, None]
+        return vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors)
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """Passes `vectors` on, and gives each of `weights` a gradient of zero."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, *weights: Tensor) -> Tensor:
+        ctx.forms = [{"size": each.shape, "dtype": each.dtype, "device": each.device} for each in weights]
+        return vectors.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient, *(torch.zeros(**form) for form in ctx.forms)
+
+
 class ValueEmbedding(nn.Module):
     """f(x): the encoder's output, at the size of the backbone's token embeddings."""
 
@@ -41,17 +75,22 @@ class ValueEmbedding(nn.Module):
 
     @torch.compiler.disable  # it works on Python strings
     def forward(
-        self, values: Sequence[Numeral | None], rows: Tensor | None = None, excused: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """(N, E) vectors, and (N,) whether each was encoded. The others, such as None, get the fallback.
+        self,
+        values: Sequence[Numeral | None],
+        rows: Tensor | None = None,
+        excused: Tensor | None = None,
+        places: Tensor | None = None,
+    ) -> Encoded:
+        """Every use of the weights is in here, since FSDP gathers them only for this call. None gets the fallback.
 
         A value past the limits is refused, with its row among `rows` (N,), unless the config allows the
         fallback or `excused` (N,) is set for it.
         """
         problems = {value: past_limit(value, self.config) for value in dict.fromkeys(values) if value}
         distinct = [value for value, problem in problems.items() if problem is None]
+        fallback_count = 0
         if len(distinct) < len(problems):
-            self._report([problems[value] if value else None for value in values], rows, excused)
+            fallback_count = self._report([problems[value] if value else None for value in values], rows, excused)
         device = self.fallback.device
         vectors = self.fallback[None]
         if distinct:
@@ -62,22 +101,18 @@ class ValueEmbedding(nn.Module):
                     f"numbers. Return one vector of config.embedding_size ({self.config.embedding_size}) for each."
                 )
             vectors = torch.cat([vectors, encoded.to(vectors.dtype)])
+        if self.training:  # DDP and FSDP wait for a gradient of each weight from each process
+            vectors = _ZeroGradients.apply(vectors, *self.network.parameters())
         place_of: dict[Numeral | None, int] = {value: place for place, value in enumerate(distinct, 1)}
         picks = torch.tensor([place_of.get(value, 0) for value in values], dtype=torch.long, device=device)
-        return F.embedding(picks, _with_rms(vectors, self.config.embedding_rms)), picks > 0
+        return Encoded(
+            F.embedding(picks, _with_rms(vectors, self.config.embedding_rms)),
+            picks > 0,
+            fallback_count,
+            None if self.places is None or places is None else self.places(places[2].to(device)),
+        )
 
-    def with_places(self, vectors: Tensor, numbers: Numbers, given: Tensor) -> Tensor:
-        """`vectors` (B, T, E), and the place vectors at the digits of the numbers that are `given` (N,).
-
-        An emitted number gets none: a whole digit's place tells how many digits are still to come.
-        """
-        if self.places is None or numbers.places is None:
-            return vectors
-        tokens, owners, places = numbers.places.to(vectors.device)
-        added = self.places(places) * given.to(vectors.device)[owners, None]
-        return vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors)
-
-    def _report(self, problems: list[str | None], rows: Tensor | None, excused: Tensor | None) -> None:
+    def _report(self, problems: list[str | None], rows: Tensor | None, excused: Tensor | None) -> int:
         too_long = [index for index, problem in enumerate(problems) if problem]
         for index in too_long if self.config.overflow == "error" else ():
             if excused is None or not excused[index]:
@@ -86,6 +121,7 @@ class ValueEmbedding(nn.Module):
         level = logging.DEBUG if self._warned else logging.WARNING
         logger.log(level, _FALLBACK_NOTE, len(too_long))
         self._warned = True
+        return len(too_long)
 
 
 class Projection(nn.Module):

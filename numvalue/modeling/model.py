@@ -1,6 +1,7 @@
 """`NumValueForCausalLM`: a causal LM whose `<num>` embeddings come from the numbers' values."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -9,7 +10,10 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.backbone import Pass, no_logits, run_backbone, spread, states_before
+from numvalue.losses.composite import Composite
+from numvalue.losses.targets import Targets
+from numvalue.losses.vocabulary import Vocabulary
+from numvalue.modeling.backbone import Pass, run_backbone
 from numvalue.modeling.compat import CACHE
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.embedding import Projection, ValueEmbedding
@@ -22,10 +26,11 @@ from numvalue.modeling.generation import (
     remember,
 )
 from numvalue.modeling.inputs import check_inputs
-from numvalue.modeling.objective import IGNORE, LABELS_WITHHELD, Targets, refuse_backward, warn_backward
-from numvalue.modeling.outputs import NumberStates, NumValueOutput
-from numvalue.modeling.prefix import SharedPrefix
-from numvalue.modeling.values import Numbers, read_numbers
+from numvalue.modeling.objective import LABELS_WITHHELD, warn_backward
+from numvalue.modeling.outputs import NumValueOutput
+from numvalue.modeling.passes import Call, run_passes
+from numvalue.modeling.prefix import SecondPass, Sharing
+from numvalue.modeling.values import Numbers, read_numbers, spelled_texts
 from numvalue.numerals import parse_numeral
 
 
@@ -41,6 +46,8 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
     _no_split_modules = ("ValueEmbedding", "Projection")
     spellings: Tensor
+    #: How the last `forward` over a whole text made its projected pass.
+    last_second_pass: SecondPass | None = None
 
     def __init__(self, config: NumValueConfig, backbone: PreTrainedModel | None = None) -> None:
         super().__init__(config)
@@ -49,6 +56,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
         self.encoder = ValueEmbedding(config).to(first.device, first.dtype)
         self.projection = Projection(config).to(last.device, first.dtype)
+        self.objective = _objective(config).to(last.device)
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
         self.post_init()
 
@@ -59,9 +67,9 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     def initialize_weights(self) -> None:
         """Fill what `from_pretrained` did not find in the checkpoint, such as non-persistent buffers."""
         self.backbone.initialize_weights()
-        for part in (self.encoder, self.projection):
+        for part, make in ((self.encoder, ValueEmbedding), (self.projection, Projection), (self.objective, _objective)):
             unset = {name: each for name, each in _tensors(part).items() if not hasattr(each, "_is_hf_initialized")}
-            fresh = _tensors(type(part)(self.config)) if unset else {}
+            fresh = _tensors(make(self.config)) if unset else {}
             for name, tensor in unset.items():
                 tensor.copy_(fresh[name])
         if not hasattr(self.spellings, "_is_hf_initialized"):
@@ -96,7 +104,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         if isinstance(numbers, str) or not all(isinstance(text, str) for text in numbers):
             raise NumValueError("embed_numbers takes a list of strings, such as ['12.5']: a float is not exact.")
         values = [parse_numeral(text) for text in numbers]
-        return self.encoder(values)[0]
+        return self.encoder(values).vectors
 
     def forward(
         self,
@@ -106,6 +114,8 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         *,
         labels: Tensor | None = None,
         given_mask: Tensor | None = None,
+        digit_weights: Tensor | None = None,
+        loss_only: bool = False,
         output_number_states: bool = False,
         cache: Any = None,
         past_key_values: Any = None,
@@ -122,6 +132,8 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             labels: (B, T), unshifted. A number is given if its `<num>` and its own tokens are all -100.
             given_mask: (B, T) bool. A number is given if this marks its `<num>` and none of its tokens is
                 labelled. With neither this nor `labels`, no number is given.
+            digit_weights: (B, T), for each label, its weight in the digit losses. 0 takes it out of them.
+            loss_only: return no logits, and compute none at a position that predicts no label.
             output_number_states: also return f(x) and proj(h) at each `<num>`.
 
         Returns:
@@ -135,7 +147,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             use_cache = False
         step: Step | None = kwargs.pop("decoding_step", None)
         inputs = {"attention_mask": attention_mask, "position_ids": position_ids, **kwargs}
-        final = {**inputs, CACHE: cache, "use_cache": use_cache}
+        caching = {CACHE: cache, "use_cache": use_cache}
 
         def keep(states: Tensor) -> Tensor:
             return states[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else states[:, logits_to_keep]
@@ -144,103 +156,46 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             check_inputs(input_ids, labels, given_mask, logits_to_keep, inputs)
             if labels is None and num_items_in_batch is not None:
                 raise NumValueError(LABELS_WITHHELD)
+            if labels is None and (loss_only or digit_weights is not None):
+                raise NumValueError("loss_only and digit_weights are for the loss. Pass labels too.")
             if (state := recall(cache)) is not None:
                 if labels is not None or output_number_states:
                     raise NumValueError("labels and output_number_states need the whole text. Leave out the cache.")
                 step = self._cached_step(input_ids, attention_mask, given_mask, state)
 
         if step is not None:
-            last = self._run(input_ids, step.vectors, keep, **final)
+            last = self._run(input_ids, step.vectors, keep, **inputs, **caching)
             remember(last.output.get(CACHE), step.state, last.states)
-            output = _output(last)
+            output = NumValueOutput.of(last.output)
         else:
-            targets = None if labels is None else Targets(labels, num_items_in_batch)
-            output = self._two_passes(input_ids, labels, given_mask, targets, keep, inputs, final, output_number_states)
+            targets = None
+            if labels is not None:
+                targets = Targets(labels, shift=True, weights=digit_weights, total=num_items_in_batch)
+            select = targets.select if targets is not None and loss_only else keep
+            call = Call(
+                input_ids, labels, given_mask, targets, select, inputs, caching, loss_only, output_number_states
+            )
+            output = run_passes(self, call)
         return output.to_tuple() if return_dict is False else output
 
-    def _two_passes(
-        self,
-        input_ids: Tensor,
-        labels: Tensor | None,
-        given_mask: Tensor | None,
-        targets: Targets | None,
-        keep: Callable[[Tensor], Tensor],
-        inputs: dict[str, Any],
-        final: dict[str, Any],
-        output_number_states: bool,
-    ) -> NumValueOutput:
-        mask = inputs["attention_mask"]
-        numbers = self._read(input_ids, mask)
-        rows, starts = numbers.rows, numbers.starts
-        labelled = torch.zeros_like(numbers.has_value) if labels is None else numbers.any_token(labels != IGNORE)
-        offered = labels is not None if given_mask is None else given_mask[rows, starts].bool()
-        given = numbers.has_value & ~labelled & offered
+    @cached_property
+    def _sharing(self) -> Sharing:
+        return Sharing.of(self.backbone)
 
-        # What a mask leaves unmarked and unlabelled is the model's own output, which is never refused.
-        own_output = None if given_mask is None else ~given & ~labelled
-        embedded, encoded = self.encoder(numbers.values, rows, own_output)
-        encoded = encoded.to(given.device)
-        too_long = numbers.has_value & ~encoded
+    def _bound_objective(self) -> Composite:
+        """It learns the tokens from `spellings`, which a checkpoint fills only after the model is built."""
+        if self.objective.vocabulary is None:
+            self.objective.bind(Vocabulary(spelled_texts(self.spellings)))
+        return self.objective
 
-        one_pass = bool(given.all())
-        prefix = None
-        if not one_pass and self.training and targets and not final["use_cache"] and final[CACHE] is None:
-            prefix = SharedPrefix.plan(self.backbone, starts[~given], inputs)
-
-        vectors = self._place(embedded, numbers, given, input_ids)
-        if one_pass:
-            first = self._run(input_ids, vectors, keep, **final)
-        else:
-            arguments = prefix.first_inputs(inputs) if prefix else {**inputs, "use_cache": False}
-            first = self._run(input_ids, vectors, targets.select if targets else no_logits, **arguments)
-        projected = self.projection(states_before(first.states, mask, rows, starts)).to(embedded)
-
-        second = first
-        if not one_pass:
-            mixed = torch.where(given.to(embedded.device)[:, None], embedded, projected)
-            vectors = self._place(mixed, numbers, given, input_ids)
-            if prefix and (suffix := prefix.second_inputs(inputs, input_ids.shape[1])):
-                cut = prefix.length
-                shared = first.states[:, :cut]
-                second = self._run(
-                    input_ids[:, cut:], vectors[:, cut:], lambda rest: torch.cat([shared, rest], 1), **suffix
-                )
-                second = Pass({"logits": second.output["logits"]}, second.states)  # nobody asked for the cache
-            else:
-                second = self._run(input_ids, vectors, keep, **final)
-
-        guessed = given_mask is None and labels is None and not one_pass
-        state = DecodingState(input_ids.shape[1], generated=False, guessed=guessed)
-        remember(second.output.get(CACHE), state, second.states)
-
-        extras: dict[str, Any] = {}
-        if targets is not None:
-            proj = targets.cross_entropy(targets.select(second.output["logits"]))
-            terms = {
-                "emb": proj if one_pass else targets.cross_entropy(first.output["logits"]),
-                "proj": proj,
-                "rec": targets.reconstruction(projected, embedded, labelled & encoded),
-            }
-            extras.update(loss=self._loss(terms), loss_terms=terms)
-        elif self.training and len(rows) and second.output["logits"].requires_grad:
-            second.output["logits"].register_hook(refuse_backward)
-        if output_number_states:
-            extras["number_states"] = NumberStates(torch.stack([rows, starts], 1), given, embedded, projected)
-        if too_long.any():
-            extras["fallback_count"] = too_long.sum()
-        return _output(second, **extras)
-
-    def _loss(self, terms: dict[str, Tensor]) -> Tensor:
+    def _loss(self, terms: dict[str, Tensor], targets: Targets) -> Tensor:
         if not self.training:
             loss = terms["proj"].clone()
             if loss.requires_grad:
                 loss.register_hook(warn_backward)
             return loss
-        # Our parts get a gradient from every batch, if only zero: DDP waits for each parameter on each rank.
-        ours = chain(self.encoder.parameters(), self.projection.parameters())
-        loss = terms["proj"].new_zeros(())
-        loss = sum((0 * weight.flatten()[0].to(loss) for weight in ours), loss)
-        return sum((getattr(self.config, f"{name}_weight") * term for name, term in terms.items()), loss)
+        added = self.objective.weigh(terms, terms["proj"], targets)
+        return sum((getattr(self.config, f"{name}_weight") * terms[name] for name in ("emb", "proj", "rec")), added)
 
     def _cached_step(
         self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor | None, state: DecodingState
@@ -259,24 +214,21 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     def _read(self, input_ids: Tensor, mask: Tensor | None) -> Numbers:
         return read_numbers(input_ids, mask, self.spellings, self.config.num_token_id, self.config.place_values)
 
-    def _place(self, vectors: Tensor, numbers: Numbers, given: Tensor, input_ids: Tensor) -> Tensor:
-        """(B, T, E) for `run_backbone`, from one vector for each number."""
-        return self.encoder.with_places(spread(vectors, numbers.rows, numbers.starts, input_ids.shape), numbers, given)
-
     def _given_vectors(self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor) -> tuple[Tensor, Tensor]:
         """(B, T, E) with f(x) at the given numbers, and (B, T) bool, set at each other `<num>`."""
         numbers = self._read(input_ids, mask)
         given = numbers.has_value & given_mask[numbers.rows, numbers.starts]
         values = [value if use else None for value, use in zip(numbers.values, given.tolist(), strict=True)]
-        vectors, _ = self.encoder(values, numbers.rows)
+        vectors = self.encoder(values, numbers.rows, None, numbers.places).placed(numbers, given, input_ids.shape)
         emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put((numbers.rows, numbers.starts), ~given)
-        return self._place(vectors, numbers, given, input_ids).to(input_ids.device), emitted
+        return vectors.to(input_ids.device), emitted
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
-def _output(last: Pass, **extras: Any) -> NumValueOutput:
-    shared = {name: last.output.get(name) for name in ("logits", CACHE, "hidden_states", "attentions")}
-    return NumValueOutput(**shared, **extras)
+def _objective(config: NumValueConfig) -> Composite:
+    objective = Composite(config.losses, config.cross_entropy, stored=True)
+    objective.allocate(config.spelling_shape[0])
+    return objective

@@ -1,10 +1,14 @@
 """What `NumValueForCausalLM.forward` returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
+
+from numvalue.modeling.compat import CACHE
 
 
 @dataclass
@@ -37,3 +41,8 @@ class NumValueOutput(CausalLMOutputWithPast):
     loss_terms: dict[str, Tensor] | None = None
     number_states: NumberStates | None = None
     fallback_count: Tensor | None = None
+
+    @classmethod
+    def of(cls, output: Mapping[str, Any], **extras: Any) -> "NumValueOutput":
+        """From the backbone's `output`."""
+        return cls(**{name: output.get(name) for name in ("logits", CACHE, "hidden_states", "attentions")} | extras)

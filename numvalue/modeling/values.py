@@ -69,6 +69,11 @@ def spelling_table(spellings: Sequence[bytes]) -> Tensor:
     return torch.from_numpy(rows.view(np.uint8).reshape(len(rows), -1))
 
 
+def spelled_texts(table: Tensor) -> list[str]:
+    """Each token's row of a `spelling_table`, as text."""
+    return [row.decode("latin-1") for row in table[:-1].cpu().numpy().view(f"S{table.shape[1]}")[:, 0]]
+
+
 @torch.compiler.disable
 def read_numbers(
     input_ids: Tensor, attention_mask: Tensor | None, table: Tensor, num_token_id: int, with_places: bool = False

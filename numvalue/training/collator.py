@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from numvalue.eval.rows import Row
-from numvalue.modeling.objective import IGNORE
+from numvalue.losses.targets import IGNORE
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,12 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from numvalue.attach import attach, load, load_model, load_tokenizer, loading
 from numvalue.errors import NumValueError, suggest
 from numvalue.modeling.configuration import NumValueConfig
+from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT, token_bytes
 from numvalue.tokenization.vocabulary import build_tokenizer
 from numvalue.training.recipe import Backbone, Recipe
+
+_FREE_OPTIONS = ("emb_weight", "proj_weight", "rec_weight", "losses", "cross_entropy", "second_pass", "overflow")
 
 Pair = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
@@ -53,7 +56,9 @@ def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
         backbone = load_model(settings.name, **hub, **model_options(settings), **settings.config)
     else:
         backbone = _fresh(settings, stored, tokenizer)
-    return (backbone, tokenizer) if recipe.method.name == "plain" else attach(backbone, tokenizer, **options)
+    if recipe.method.name == "plain":
+        return backbone, split_digits(tokenizer) if recipe.method.split_digits else tokenizer
+    return attach(backbone, tokenizer, **options)
 
 
 def model_options(settings: Backbone) -> dict[str, Any]:
@@ -63,15 +68,18 @@ def model_options(settings: Backbone) -> dict[str, Any]:
 def _trained_further(recipe: Recipe, stored: NumValueConfig, options: dict[str, Any]) -> Pair:
     """A backbone that is itself a numvalue checkpoint keeps its encoder and its tokenizer."""
     settings = recipe.backbone
-    free = {name: options.pop(name) for name in list(options) if name.endswith("_weight") or name == "overflow"}
+    free = {name: options.pop(name) for name in _FREE_OPTIONS if name in options}
+    split = options.pop("split_digits", False)
     changed = [name for name, value in options.items() if getattr(stored, name) != value]
     if changed or settings.fresh or settings.config or settings.tokenizer or recipe.method.name != "numvalue":
         raise NumValueError(
             f"{settings.name} is a numvalue checkpoint, and can only be trained further as it is. In method, set "
-            "only the weights and overflow (--set method=null clears the section). "
+            f"only {', '.join(_FREE_OPTIONS)} and split_digits (--set method=null clears the section). "
             "In backbone, leave out fresh, config and tokenizer."
         )
-    return load(str(settings.name), revision=settings.revision, **model_options(settings), **free)
+    model, tokenizer = load(str(settings.name), revision=settings.revision, **model_options(settings), **free)
+    model._bound_objective()  # checks the losses against the tokens now, not in the first step
+    return model, split_digits(tokenizer) if split else tokenizer
 
 
 def _check_keys(settings: Backbone, config: PreTrainedConfig) -> None:

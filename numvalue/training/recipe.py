@@ -19,6 +19,8 @@ from transformers import TrainingArguments
 from numvalue.data.nupa.answers import Sig
 from numvalue.data.nupa.generator import stream
 from numvalue.errors import suggest
+from numvalue.losses.base import plain
+from numvalue.losses.composite import Composite
 
 FORMAT_VERSION = 1
 
@@ -94,10 +96,20 @@ class Method(Section):
     emb_weight: NonNegativeFloat | None = None
     proj_weight: NonNegativeFloat | None = None
     rec_weight: NonNegativeFloat | None = None
+    losses: dict[str, Any] | None = None
+    cross_entropy: Any = None
+    split_digits: bool | None = None
+    second_pass: Literal["auto", "full"] | None = None
     max_digits: PositiveInt | None = None
     max_integer_digits: PositiveInt | None = None
     max_fraction_digits: PositiveInt | None = None
     overflow: Literal["error", "fallback"] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        Composite(self.losses, self.cross_entropy)  # checks names and options
+        self.losses, self.cross_entropy = plain(self.losses), plain(self.cross_entropy)
+        return self
 
 
 class Nupa(Section):
@@ -185,4 +197,6 @@ class Recipe(Section):
             raise ValueError("the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file")
         if self.method.name == "numvalue" and arguments.get("label_smoothing_factor"):
             raise ValueError("with training.label_smoothing_factor, Trainer would drop L_emb and L_rec. Remove it")
+        if arguments.get("label_smoothing_factor") and (self.method.losses or self.method.cross_entropy):
+            raise ValueError("label_smoothing_factor cannot join method.losses or method.cross_entropy. Remove it")
         return self

@@ -26,7 +26,7 @@ def test_a_token_has_the_place_of_its_last_digit(tokens, expected):
 
 
 def test_only_the_digits_of_given_numbers_get_a_place_vector(make_model, encode):
-    model, seen = make_model(place_values=True), []
+    model, seen = make_model(place_values=True, second_pass="full"), []
     batch = encode(("a", " 1"), ("a12 35.6 =", " 78"))
     model.backbone.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
 
