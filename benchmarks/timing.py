@@ -17,6 +17,7 @@ def prepare():
     """Start the script again with the allocator's settings, and say what it runs on."""
     if sys.platform == "linux" and any(name not in os.environ for name in _MALLOC):
         os.execve(sys.executable, sys.orig_argv, {**_MALLOC, **os.environ})
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's chatter
     transformers.logging.disable_progress_bar()
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{platform.machine()}, {torch.get_num_threads()} threads, {versions}\n")

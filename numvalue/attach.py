@@ -19,7 +19,7 @@ from transformers import (
 
 from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite, CrossEntropy, Losses
-from numvalue.modeling.backbone import no_logits, run_backbone
+from numvalue.modeling.backbone import Request, no_logits, run_backbone
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.model import NumValueForCausalLM
@@ -211,9 +211,7 @@ def _measure(backbone: PreTrainedModel, tokens: int) -> dict[str, Any]:
     embedding = backbone.get_input_embeddings()
     ids = torch.arange(0, tokens, max(1, tokens // _RMS_SAMPLE), device=embedding.weight.device)[None]
     vectors = embedding(ids)
-    probe = ids[:, -2:]
-    nowhere = torch.zeros_like(probe, dtype=torch.bool)
-    states = run_backbone(backbone, probe, nowhere, vectors[:, -2:], no_logits, use_cache=False).states
+    states = run_backbone(backbone, Request(ids[:, -2:], -1, vectors[:, -2:], no_logits, {"use_cache": False})).states
     return {
         "embedding_size": vectors.shape[-1],
         "embedding_rms": vectors.float().square().mean(-1).sqrt().mean().item(),

@@ -16,53 +16,72 @@ class Pass(NamedTuple):
     states: Tensor  #: (B, T, H), the input of its output layer
 
 
+class Request(NamedTuple):
+    """A pass to be run."""
+
+    input_ids: Tensor  #: (B, T)
+    num_token_id: int
+    vectors: Tensor | None  #: (B, T, E): they replace the embeddings of `<num>`, and add to the others
+    select: Callable[[Tensor], Tensor]  #: picks, from the states, those that get logits
+    inputs: dict[str, Any]
+
+
 def no_logits(states: Tensor) -> Tensor:
     """The `select` of a pass that is run for its states alone."""
     return states[:, :0]
 
 
-def run_backbone(
-    backbone: Any,
-    input_ids: Tensor,
-    is_num: Tensor,
-    vectors: Tensor,
-    select: Callable[[Tensor], Tensor],
-    **kwargs: Any,
-) -> Pass:
-    """Run `backbone` on `input_ids` (B, T). `vectors` (B, T, E) replace embeddings at `is_num`, and add elsewhere.
+@torch.compiler.disable(recursive=False)
+def run_backbone(backbone: Any, request: Request) -> Pass:
+    """Both ends work by hooks.
 
-    `select` picks, from the states, those that get logits. Both ends work by hooks: `inputs_embeds` would
-    skip what some backbones do to their embeddings, and calling the output layer ourselves would skip
-    their scaling and capping of logits.
+    `inputs_embeds` would skip what some backbones do to their embeddings, and calling the output layer ourselves
+    would skip their scaling and capping of logits.
     """
-    thread = threading.get_ident()  # while our hooks are on, other threads' calls also run them
-    injected = False
-    states = []
-
-    def inject(module: nn.Module, args: Any, output: Tensor) -> Tensor | None:
-        nonlocal injected
-        if threading.get_ident() != thread or injected:  # GPT-2 embeds token types with the same module
-            return None
-        injected = True
-        return output.masked_fill(is_num.to(output.device)[..., None], 0) + vectors.to(output)
-
-    def capture(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        if threading.get_ident() != thread:
-            return None
-        states.append(args[0])
-        return (select(args[0]), *args[1:])
-
-    with (
-        backbone.get_input_embeddings().register_forward_hook(inject),
-        backbone.get_output_embeddings().register_forward_pre_hook(capture),
-    ):
-        output = backbone(input_ids=input_ids, **{**kwargs, "return_dict": True})
-    if not injected or len(states) != 1 or states[0].shape[:-1] != input_ids.shape:
+    hooks = _Hooks(backbone, request)
+    try:
+        output = backbone(input_ids=request.input_ids, **{**request.inputs, "return_dict": True})
+    finally:
+        hooks.remove()
+    if not hooks.injected or len(hooks.states) != 1 or hooks.states[0].shape[:-1] != request.input_ids.shape:
         raise NumValueError(
             f"{type(backbone).__name__} did not run its input embedding and its output layer once over all "
             "tokens, so numvalue cannot place its vectors. Turn off fused output layers, or use another backbone."
         )
-    return Pass(output, states[0])
+    return Pass(output, hooks.states[0])
+
+
+class _Hooks:
+    @torch.compiler.disable
+    def __init__(self, backbone: Any, request: Request) -> None:
+        self.request = request
+        self.thread = threading.get_ident()  # while our hooks are on, other threads' calls also run them
+        self.injected = request.vectors is None
+        self.states: list[Tensor] = []
+        self.handles = [backbone.get_output_embeddings().register_forward_pre_hook(self.capture)]
+        if not self.injected:
+            self.handles.append(backbone.get_input_embeddings().register_forward_hook(self.inject))
+
+    @torch.compiler.disable
+    def remove(self) -> None:
+        for handle in self.handles:
+            handle.remove()
+
+    @torch.compiler.disable
+    def inject(self, module: nn.Module, args: Any, output: Tensor) -> Tensor | None:
+        if threading.get_ident() != self.thread or self.injected:  # GPT-2 embeds token types with the same module
+            return None
+        self.injected = True
+        ids, num_token_id, vectors, *_ = self.request
+        assert vectors is not None
+        return output.masked_fill((ids == num_token_id).to(output.device)[..., None], 0) + vectors.to(output)
+
+    @torch.compiler.disable
+    def capture(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if threading.get_ident() != self.thread:
+            return None
+        self.states.append(args[0])
+        return (self.request.select(args[0]), *args[1:])
 
 
 def states_before(states: Tensor, attention_mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:

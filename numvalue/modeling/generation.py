@@ -44,7 +44,7 @@ class DecodingState:
 class Step:
     """What one pass of decoding needs beyond the backbone's own inputs."""
 
-    vectors: Tensor  #: (B, t, E), for `run_backbone`
+    vectors: Tensor | None  #: (B, t, E), for `run_backbone`
     state: DecodingState  #: for the cache afterwards, still without `last`
 
 
@@ -139,6 +139,15 @@ def _resume(
     return continue_cache(model, input_ids[:, -new:], None if mask is None else mask[:, -new:], given_mask, state)
 
 
+def _step(model: "NumValueForCausalLM", token: Tensor, state: DecodingState) -> Tensor | None:
+    """(B, 1, E) for the `token` (B, 1) that each row has just written, or None if none is `<num>`."""
+    is_num = token == model.config.num_token_id
+    if is_num.is_cpu and not is_num.any():  # elsewhere, to ask would be to wait for the device
+        return None
+    vectors = model.projection(state.last)[:, None]
+    return vectors * is_num.to(vectors)[..., None]
+
+
 def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None:
     mode = config.get_generation_mode(arguments.get("assistant_model"))
     for used, name, reason in (
@@ -193,13 +202,13 @@ class NumValueGenerationMixin(GenerationMixin):
         state = recall(cache) if first else getattr(cache, _STATE, None)
         given = input_ids.new_zeros(len(input_ids), 1) if given_mask is None else given_mask
 
+        vectors: Tensor | None
         if state is None and new == input_ids.shape[1]:
             vectors = _replay(model, input_ids, mask, given.bool(), kwargs.get("position_ids"))
         elif state is not None and first:
             vectors = _resume(model, input_ids, mask, given.bool(), new, state)
         elif state is not None and new == 1:
-            vectors = self.projection(state.last)[:, None]
-            vectors = vectors * (inputs["input_ids"] == self.config.num_token_id).to(vectors)[..., None]
+            vectors = _step(model, inputs["input_ids"], state)
         else:
             raise NumValueError(
                 f"{type(self.backbone).__name__} does not decode one token at a time through a Cache, so the "

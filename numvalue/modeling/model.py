@@ -13,7 +13,7 @@ from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite
 from numvalue.losses.targets import Targets
 from numvalue.losses.vocabulary import Vocabulary
-from numvalue.modeling.backbone import Pass, run_backbone
+from numvalue.modeling.backbone import Pass, Request, run_backbone
 from numvalue.modeling.compat import CACHE
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.embedding import Projection, ValueEmbedding
@@ -168,12 +168,17 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
             remember(last.output.get(CACHE), step.state, last.states)
             output = NumValueOutput.of(last.output)
         else:
-            targets = None
-            if labels is not None:
-                targets = Targets(labels, shift=True, weights=digit_weights, total=num_items_in_batch)
-            select = targets.select if targets is not None and loss_only else keep
             call = Call(
-                input_ids, labels, given_mask, targets, select, inputs, caching, loss_only, output_number_states
+                input_ids=input_ids,
+                labels=labels,
+                given_mask=given_mask,
+                digit_weights=digit_weights,
+                num_items_in_batch=num_items_in_batch,
+                keep=keep,
+                inputs=inputs,
+                caching=caching,
+                loss_only=loss_only,
+                output_number_states=output_number_states,
             )
             output = run_passes(self, call)
         return output.to_tuple() if return_dict is False else output
@@ -206,10 +211,16 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         vectors = continue_cache(self, input_ids, None if mask is None else mask[:, -new:], given.bool(), state)
         return Step(vectors, DecodingState(state.length + new, generated=False, guessed=state.guessed))
 
-    def _run(self, input_ids: Tensor, vectors: Tensor, select: Callable[[Tensor], Tensor], **inputs: Any) -> Pass:
+    def _request(
+        self, input_ids: Tensor, vectors: Tensor | None, select: Callable[[Tensor], Tensor], **inputs: Any
+    ) -> Request:
         present = {name: value for name, value in inputs.items() if value is not None}
-        is_num = input_ids == self.config.num_token_id
-        return run_backbone(self.backbone, input_ids, is_num, vectors, select, **present)
+        return Request(input_ids, self.config.num_token_id, vectors, select, present)
+
+    def _run(
+        self, input_ids: Tensor, vectors: Tensor | None, select: Callable[[Tensor], Tensor], **inputs: Any
+    ) -> Pass:
+        return run_backbone(self.backbone, self._request(input_ids, vectors, select, **inputs))
 
     def _read(self, input_ids: Tensor, mask: Tensor | None) -> Numbers:
         return read_numbers(input_ids, mask, self.spellings, self.config.num_token_id, self.config.place_values)

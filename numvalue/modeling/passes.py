@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from numvalue.losses.targets import IGNORE, Targets
-from numvalue.modeling.backbone import Pass, no_logits, spread, states_before
+from numvalue.modeling.backbone import Pass, Request, no_logits, run_backbone, spread, states_before
 from numvalue.modeling.compat import CACHE
 from numvalue.modeling.generation import DecodingState, remember
 from numvalue.modeling.objective import reconstruction, refuse_backward
 from numvalue.modeling.outputs import NumberStates, NumValueOutput
 from numvalue.modeling.prefix import SecondPass, SharedPrefix, obstacle
-from numvalue.modeling.values import Numbers
 
 if TYPE_CHECKING:
     from numvalue.modeling.model import NumValueForCausalLM
@@ -27,7 +26,8 @@ class Call:
     input_ids: Tensor
     labels: Tensor | None
     given_mask: Tensor | None
-    targets: Targets | None
+    digit_weights: Tensor | None
+    num_items_in_batch: Tensor | int | None
     keep: Callable[[Tensor], Tensor]  #: picks the states that get the returned logits
     inputs: dict[str, Any]  #: for each pass
     caching: dict[str, Any]  #: for the last one
@@ -35,98 +35,130 @@ class Call:
     output_number_states: bool
 
 
+@torch.compiler.disable(recursive=False)
 def run_passes(model: "NumValueForCausalLM", call: Call) -> NumValueOutput:
-    ids, targets, mask = call.input_ids, call.targets, call.inputs["attention_mask"]
-    numbers = model._read(ids, mask)
-    rows, starts = numbers.rows, numbers.starts
-    labelled = torch.zeros_like(numbers.has_value) if call.labels is None else numbers.any_token(call.labels != IGNORE)
-    offered = call.labels is not None if call.given_mask is None else call.given_mask[rows, starts].bool()
-    given = numbers.has_value & ~labelled & offered
+    """`torch.compile` gets the backbone. The stages around it have shapes that depend on the text, and stay eager."""
+    stages = _Stages(model, call)
+    last = run_backbone(model.backbone, stages.first())
+    if not stages.one_pass:
+        request = stages.second(last)
+        del last  # with its logits
+        last = run_backbone(model.backbone, request)
+    return stages.output(last)
 
-    # What a mask leaves unmarked and unlabelled is the model's own output, which is never refused.
-    own_output = None if call.given_mask is None else ~given & ~labelled
-    encoded = model.encoder(numbers.values, rows, own_output, numbers.places)
-    vectors = encoded.placed(numbers, given, ids.shape)
 
-    # Under FSDP each pass gathers weights, so every process must make as many.
-    emits = not given.all()
-    one_pass = not emits and not torch.distributed.is_initialized()
-    prefix, reason = (None, "no number is emitted") if one_pass else _plan(model, call, numbers, given)
-    terms: dict[str, Tensor] = {}
-    if one_pass:
-        last = model._run(ids, vectors, call.keep, **call.inputs, **call.caching)
-        states = last.states
-    else:
-        states = _first_pass(model, call, vectors, prefix, terms)
-    projected = model.projection(states_before(states, mask, rows, starts)).to(encoded.vectors)
+class _Stages:
+    @torch.compiler.disable
+    def __init__(self, model: "NumValueForCausalLM", call: Call) -> None:
+        self.model, self.call = model, call
+        labels, given_mask = call.labels, call.given_mask
+        self.targets, self.keep = None, call.keep
+        if labels is not None:
+            self.targets = Targets(labels, shift=True, weights=call.digit_weights, total=call.num_items_in_batch)
+            self.keep = self.targets.select if call.loss_only else call.keep
 
-    if one_pass:
-        model.last_second_pass = SecondPass("none", 0, reason)
-    else:
-        emitted = ~given.to(vectors.device)[:, None]
-        vectors = torch.where(
-            spread(emitted, rows, starts, ids.shape), spread(projected, rows, starts, ids.shape), vectors
+        self.numbers = numbers = model._read(call.input_ids, call.inputs["attention_mask"])
+        self.labelled = torch.zeros_like(numbers.has_value) if labels is None else numbers.any_token(labels != IGNORE)
+        offered = labels is not None if given_mask is None else given_mask[numbers.rows, numbers.starts].bool()
+        self.given = numbers.has_value & ~self.labelled & offered
+        # What a mask leaves unmarked and unlabelled is the model's own output, which is never refused.
+        own_output = None if given_mask is None else ~self.given & ~self.labelled
+        self.encoded = model.encoder(numbers.values, numbers.rows, own_output, numbers.places)
+        self.vectors = self.encoded.placed(numbers, self.given, call.input_ids.shape)
+
+        self.emits = not self.given.all()
+        # Under FSDP each pass gathers weights, so every process must make as many.
+        self.one_pass = not self.emits and not torch.distributed.is_initialized()
+        self.prefix: SharedPrefix | None = None
+        self.terms: dict[str, Tensor] = {}
+
+    @torch.compiler.disable
+    def first(self) -> Request:
+        model, call = self.model, self.call
+        if self.one_pass:
+            model.last_second_pass = SecondPass("none", 0, "no number is emitted")
+            return model._request(call.input_ids, self.vectors, self.keep, **call.inputs, **call.caching)
+        self.emitted = self._spread(~self.given[:, None])
+        self.reason = self._obstacle()
+        if not self.reason:
+            self.prefix = SharedPrefix.plan(self._changed(), call.inputs, model._sharing.by_row)
+            self.reason = "" if self.prefix else "the rows begin with an emitted number"
+        inputs = self.prefix.first_inputs(call.inputs) if self.prefix else {**call.inputs, "use_cache": False}
+        select = no_logits if self.targets is None else self.targets.select
+        return model._request(call.input_ids, self.vectors, select, **inputs)
+
+    @torch.compiler.disable
+    def second(self, first: Pass) -> Request:
+        model, call, ids, states = self.model, self.call, self.call.input_ids, first.states
+        if self.targets is not None:
+            objective = model._bound_objective()
+            batch = objective.read(first.output["logits"], self.targets, cross_entropy=True, selected=True)
+            self.terms["emb"] = objective.cross_entropy(batch)
+        self._project(states)
+        vectors = torch.where(self.emitted.to(self.vectors.device), self._spread(self.projected), self.vectors)
+        if self.prefix and not self.prefix.is_filled(ids.shape[1]):
+            self.prefix, self.reason = None, "the backbone did not fill the cache"
+        if (prefix := self.prefix) is None:
+            model.last_second_pass = SecondPass("full", ids.numel(), self.reason)
+            return model._request(ids, vectors, self.keep, **call.inputs, **call.caching)
+        model.last_second_pass = SecondPass("shared_prefix", prefix.columns.numel())
+        return model._request(
+            prefix.window(ids),
+            prefix.window(vectors),
+            lambda window: self.keep(prefix.put(states, window)),
+            **prefix.second_inputs(call.inputs),
         )
-        last = _second_pass(model, call, vectors, states, prefix, reason)
-    guessed = emits and call.given_mask is None and call.labels is None
-    remember(last.output.get(CACHE), DecodingState(ids.shape[1], generated=False, guessed=guessed), last.states)
 
-    logits, readable = last.output["logits"], encoded.readable.to(given.device)
-    extras: dict[str, Any] = {"logits": None} if call.loss_only else {}
-    if targets is not None:
-        objective = model._bound_objective()
-        batch = objective.read(logits, targets, cross_entropy=True, selected=call.loss_only)
-        proj, rec = objective.cross_entropy(batch), reconstruction(projected, encoded.vectors, labelled & readable)
-        terms = {"emb": terms.get("emb", proj), "proj": proj, "rec": targets.share(rec), **objective.added(batch)}
-        extras.update(loss=model._loss(terms, targets), loss_terms=terms)
-    elif model.training and len(rows) and logits.requires_grad:
-        logits.register_hook(refuse_backward)
-    if call.output_number_states:
-        extras["number_states"] = NumberStates(torch.stack([rows, starts], 1), given, encoded.vectors, projected)
-    if encoded.fallback_count:
-        extras["fallback_count"] = ids.new_tensor(encoded.fallback_count)
-    return NumValueOutput.of(last.output, **extras)
+    @torch.compiler.disable
+    def output(self, last: Pass) -> NumValueOutput:
+        call, numbers, logits = self.call, self.numbers, last.output["logits"]
+        if self.one_pass:
+            self._project(last.states)
+        shared = {"logits": logits} if self.prefix else last.output  # nobody asked for the prefix's cache
+        guessed = self.emits and call.given_mask is None and call.labels is None
+        state = DecodingState(call.input_ids.shape[1], generated=False, guessed=guessed)
+        remember(shared.get(CACHE), state, last.states)
 
+        extras: dict[str, Any] = {"logits": None} if call.loss_only else {}
+        if self.targets is not None:
+            terms = self._terms(logits, self.targets)
+            extras.update(loss=self.model._loss(terms, self.targets), loss_terms=terms)
+        elif self.model.training and numbers.values and logits.requires_grad:
+            logits.register_hook(refuse_backward)
+        if call.output_number_states:
+            positions = torch.stack([numbers.rows, numbers.starts], 1)
+            extras["number_states"] = NumberStates(positions, self.given, self.encoded.vectors, self.projected)
+        if self.encoded.fallback_count:
+            extras["fallback_count"] = call.input_ids.new_tensor(self.encoded.fallback_count)
+        return NumValueOutput.of(shared, **extras)
 
-def _plan(model: "NumValueForCausalLM", call: Call, numbers: Numbers, given: Tensor) -> tuple[SharedPrefix | None, str]:
-    """The shared prefix, or else why there is none."""
-    if model.config.second_pass == "full":
-        return None, "second_pass is 'full'"
-    wants_cache = call.caching[CACHE] is not None or call.caching["use_cache"] is not False
-    if reason := obstacle(model.backbone, model._sharing, call.inputs, wants_cache):
-        return None, reason
-    changed = spread(~given[:, None], numbers.rows, numbers.starts, call.input_ids.shape)[..., 0].cumsum(1) > 0
-    if call.loss_only and call.labels is not None:
-        changed &= torch.nn.functional.pad(call.labels[:, 1:] != IGNORE, (0, 1))
-    elif model.training and (mask := call.inputs["attention_mask"]) is not None:
-        changed &= mask != 0
-    prefix = SharedPrefix.plan(changed, call.inputs, model._sharing.by_row)
-    return prefix, "" if prefix else "the rows begin with an emitted number"
+    def _terms(self, logits: Tensor, targets: Targets) -> dict[str, Tensor]:
+        objective = self.model._bound_objective()
+        batch = objective.read(logits, targets, cross_entropy=True, selected=self.call.loss_only)
+        proj = objective.cross_entropy(batch)
+        counted = self.labelled & self.encoded.readable.to(self.labelled.device)
+        rec = targets.share(reconstruction(self.projected, self.encoded.vectors, counted))
+        return {"emb": self.terms.get("emb", proj), "proj": proj, "rec": rec, **objective.added(batch)}
 
+    def _project(self, states: Tensor) -> None:
+        before = states_before(states, self.call.inputs["attention_mask"], self.numbers.rows, self.numbers.starts)
+        self.projected = self.model.projection(before).to(self.encoded.vectors)
 
-def _first_pass(
-    model: "NumValueForCausalLM", call: Call, vectors: Tensor, prefix: SharedPrefix | None, terms: dict[str, Tensor]
-) -> Tensor:
-    """The states (B, T, H). L_emb goes into `terms`, and its logits are dropped before the next are made."""
-    inputs = prefix.first_inputs(call.inputs) if prefix else {**call.inputs, "use_cache": False}
-    first = model._run(call.input_ids, vectors, no_logits if call.targets is None else call.targets.select, **inputs)
-    if call.targets is not None:
-        objective = model._bound_objective()
-        batch = objective.read(first.output["logits"], call.targets, cross_entropy=True, selected=True)
-        terms["emb"] = objective.cross_entropy(batch)
-    return first.states
+    def _spread(self, vectors: Tensor) -> Tensor:
+        return spread(vectors, self.numbers.rows, self.numbers.starts, self.call.input_ids.shape)
 
+    def _obstacle(self) -> str:
+        model, caching = self.model, self.call.caching
+        if model.config.second_pass == "full":
+            return "second_pass is 'full'"
+        if caching[CACHE] is not None or caching["use_cache"] is not False:
+            return "a cache is to be returned"
+        return model._sharing.obstacle or obstacle(model.backbone, self.call.inputs)
 
-def _second_pass(
-    model: "NumValueForCausalLM", call: Call, vectors: Tensor, states: Tensor, prefix: SharedPrefix | None, reason: str
-) -> Pass:
-    ids = call.input_ids
-    if prefix is None or not prefix.is_filled(ids.shape[1]):
-        model.last_second_pass = SecondPass("full", ids.numel(), reason or "the backbone did not fill the cache")
-        return model._run(ids, vectors, call.keep, **call.inputs, **call.caching)
-    model.last_second_pass = SecondPass("shared_prefix", prefix.columns.numel())
-    inputs = prefix.second_inputs(call.inputs)
-    last = model._run(
-        prefix.window(ids), prefix.window(vectors), lambda rest: call.keep(prefix.put(states, rest)), **inputs
-    )
-    return Pass({"logits": last.output["logits"]}, last.states)  # nobody asked for the cache
+    def _changed(self) -> Tensor:
+        """(B, T) bool: where the second pass differs from the first, and its logits are of use."""
+        labels, mask = self.call.labels, self.call.inputs["attention_mask"]
+        changed = self.emitted[..., 0].cumsum(1) > 0
+        if self.call.loss_only and labels is not None:
+            return changed & torch.nn.functional.pad(labels[:, 1:] != IGNORE, (0, 1))
+        return changed & (mask != 0) if self.model.training and mask is not None else changed

@@ -42,18 +42,14 @@ class Sharing(NamedTuple):
         return cls("", "position_ids" in inspect.signature(backbone.forward).parameters and not rescales)
 
 
-def obstacle(backbone: Any, sharing: Sharing, inputs: dict[str, Any], wants_cache: bool) -> str:
-    """Why this call needs two full passes, if it does."""
+def obstacle(backbone: Any, inputs: dict[str, Any]) -> str:
+    """Why these inputs, or the backbone's present settings, need two full passes, if they do."""
     config = backbone.config
     given = {name for name, value in inputs.items() if value is not None and value is not False}
-    if sharing.obstacle:
-        return sharing.obstacle
-    if wants_cache:
-        return "a cache is to be returned"
     # Other inputs may run along the tokens (token types), or ask for outputs that do (hidden states).
     given |= {name for name in ("output_hidden_states", "output_attentions") if getattr(config, name)}
     if others := given - {"attention_mask", "position_ids"}:
-        return f"of {', '.join(sorted(others))}"
+        return f"the call has {', '.join(sorted(others))}"
     for module in backbone.modules() if backbone.training else ():
         if vars(module).get("gradient_checkpointing") or type(module).__name__ == "CheckpointWrapper":
             return "gradient checkpointing keeps no cache"

@@ -97,7 +97,7 @@ def test_the_user_can_see_why_nothing_was_shared(make_model, encode):
         return model.last_second_pass.kind, model.last_second_pass.reason
 
     assert seen(output_hidden_states=False) == ("shared_prefix", "")
-    assert seen(output_hidden_states=True) == ("full", "of output_hidden_states")
+    assert seen(output_hidden_states=True) == ("full", "the call has output_hidden_states")
     assert seen(use_cache=True) == ("full", "a cache is to be returned")
     assert seen(**encode(("1 + 1 =", " no"))) == ("none", "no number is emitted")
     model.gradient_checkpointing_enable()
