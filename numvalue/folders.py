@@ -1,20 +1,30 @@
-"""Output folders. One that is in use is never written to."""
+"""Output folders. One that is in use is never written to, and a file appears whole or not at all."""
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from numvalue.errors import NumValueError
+
+PARTIAL = ".partial-"  #: starts the name of what is being written or deleted. Only a kill leaves one behind.
 
 
 def unused(folder: str | os.PathLike[str], remedy: str = "Choose another --out.") -> Path:
     """`folder`, if it is empty or not there yet."""
     folder = Path(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if in_use(folder):
         raise NumValueError(f"{folder} is in use, and nothing in it was changed. {remedy}")
     return folder
+
+
+def in_use(folder: Path) -> bool:
+    if not folder.is_dir():
+        return folder.exists()
+    return any(not path.name.startswith(PARTIAL) for path in folder.iterdir())
 
 
 def next_free(folder: Path) -> Path:
@@ -23,5 +33,22 @@ def next_free(folder: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
+def partial_path(path: Path) -> Path:
+    return path.with_name(PARTIAL + path.name)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` once it is whole."""
+    draft = partial_path(path)
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    with writing(path) as file:
+        file.write(json.dumps(content, indent=2) + "\n")

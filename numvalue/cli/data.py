@@ -1,5 +1,6 @@
 """`numvalue data`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,8 +8,8 @@ import typer
 
 from numvalue.cli.shared import Plugins, import_plugins
 from numvalue.console import stderr
-from numvalue.data import nupa
-from numvalue.data.nupa.official import check_target
+from numvalue.data import Example, nupa
+from numvalue.data.nupa.generator import cells
 
 app = typer.Typer(help="Write benchmark data.", no_args_is_help=True)
 
@@ -27,10 +28,15 @@ def command(
 ) -> None:
     """Write NUPA items."""
     import_plugins(plugins)
-    check_target(out)
-    choices: dict[str, Any] = {"split": split, "sig": sig}  # checked by generate
-    examples = nupa.generate(
-        tasks=tasks, min_length=min_length, max_length=max_length, per_length=per_length, seed=seed, **choices
-    )
-    nupa.write(examples, out)
-    stderr.print(f"Wrote {len(examples)} items to {out}")
+    choices: dict[str, Any] = {"split": split, "sig": sig}  # checked by cells
+    drawn = cells(tasks, min_length, max_length, per_length, seed=seed, **choices)
+    count = 0
+
+    def examples() -> Iterator[Example]:
+        nonlocal count
+        for cell in drawn:
+            count += len(cell)
+            yield from cell
+
+    nupa.write(examples(), out)
+    stderr.print(f"Wrote {count} items to {out}")

@@ -35,11 +35,10 @@ def read(
     suffix = path.suffix.lower()
     if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
         raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
-    text = read_text(path)
     if suffix != ".json":
-        records = _table(text, path, columns) if suffix in (".csv", ".tsv") else _lines(text, path)
+        records = _table(read_text(path), path, columns) if suffix in (".csv", ".tsv") else _lines(path)
         examples = [_example(record, origin, columns) for origin, record in records]
-    elif isinstance(content := _parse(text, path, 1), dict):
+    elif isinstance(content := _parse(read_text(path), path, 1), dict):
         examples = list(from_layout(content, path))
     else:
         listed = content if isinstance(content, list) else [content]
@@ -78,10 +77,15 @@ def _parse(text: str, path: Path, line: int) -> Any:
         ) from None
 
 
-def _lines(text: str, path: Path) -> Records:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"{path}, line {number}", _parse(line, path, number)
+def _lines(path: Path) -> Records:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield f"{path}, line {number}", _parse(line.removesuffix("\n"), path, number)
+    except (OSError, UnicodeDecodeError):
+        read_text(path)  # which names the fault and its line
+        raise
 
 
 def _key(name: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,14 +21,14 @@ class Collator:
     pad_id: int
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
-        ids = [row.prompt + row.completion for row in rows]
-        width = max(map(len, ids))
-        input_ids = torch.tensor([each + [self.pad_id] * (width - len(each)) for each in ids])
-        columns = torch.arange(width)
-        real = columns < torch.tensor([len(each) for each in ids])[:, None]
-        answer = real & (columns >= torch.tensor([len(row.prompt) for row in rows])[:, None])
+        ends = np.array([len(row.prompt) + len(row.completion) for row in rows])
+        columns = np.arange(ends.max())
+        real = columns < ends[:, None]
+        answer = real & (columns >= np.array([len(row.prompt) for row in rows])[:, None])
+        ids = np.full(real.shape, self.pad_id, dtype=np.int64)
+        ids[real] = [token for row in rows for token in row.prompt + row.completion]
         return {
-            "input_ids": input_ids,
-            "attention_mask": real.long(),
-            "labels": input_ids.where(answer, IGNORE),
+            "input_ids": torch.from_numpy(ids),
+            "attention_mask": torch.from_numpy(real.astype(np.int64)),
+            "labels": torch.from_numpy(np.where(answer, ids, IGNORE)),
         }

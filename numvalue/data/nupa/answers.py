@@ -30,7 +30,7 @@ _ON_DIGITS: dict[str, Callable[[int, int], int]] = {
 def solve(task: Task, a: str, b: str, sig: Sig = "official") -> str:
     """The answer's canonical text, from the operands as the prompt writes them."""
     if task.base in _ON_VALUES:
-        return notation.write(task.answer, _ON_VALUES[task.base](Fraction(a), Fraction(b)))
+        return notation.write(task.answer, _ON_VALUES[task.base](notation.value_of(a), notation.value_of(b)))
     if task.base in _ON_DIGITS:
         return _digit_by_digit(_ON_DIGITS[task.base], a, b)
     digits = a.replace(".", "")
@@ -44,7 +44,7 @@ def solve(task: Task, a: str, b: str, sig: Sig = "official") -> str:
         case "sig":
             return _official_sig(a, int(b)) if sig == "official" else _correct_sig(a, int(b))
         case _:  # to_float and to_scient
-            return notation.write(task.answer, Fraction(a))
+            return notation.write(task.answer, notation.value_of(a))
 
 
 def _digit_by_digit(combine: Callable[[int, int], int], a: str, b: str) -> str:
@@ -60,7 +60,7 @@ def _digit_by_digit(combine: Callable[[int, int], int], a: str, b: str) -> str:
 
 def _official_sig(a: str, figures: int) -> str:
     """With the benchmark's faults: 5 rounds down, a carry leaves the exponent, and zeros get one more."""
-    if not Fraction(a):
+    if not notation.value_of(a):
         return "0.0e0"
     digits = a.replace(".", "").ljust(figures + 1, "0")
     kept = str(int(digits[:figures]) + (digits[figures] >= "6"))
@@ -70,9 +70,9 @@ def _official_sig(a: str, figures: int) -> str:
 
 def _correct_sig(a: str, figures: int) -> str:
     """Rounded half up, and written with exactly `figures` digits."""
-    if not Fraction(a):
+    if not notation.value_of(a):
         return "0.0e0"
-    first, rest, exponent = notation.parts(notation.write(notation.SCIENTIFIC, Fraction(a)))
+    first, rest, exponent = notation.parts(notation.write(notation.SCIENTIFIC, notation.value_of(a)))
     digits = (first + rest).ljust(figures + 1, "0")
     kept = str(int(digits[:figures]) + (digits[figures] >= "5"))
     return f"{kept[0]}.{kept[1:figures]}e{int(exponent) + len(kept) - figures}"

@@ -7,7 +7,7 @@ whatever the seeds and sizes are.
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
-from itertools import accumulate
+from itertools import accumulate, chain, product
 from random import Random
 from typing import Literal, get_args
 
@@ -41,24 +41,31 @@ def generate(
     sig: Sig = "official",
 ) -> list[Example]:
     """`per_length` distinct items for each task and length, or as many as the split has where that is fewer."""
+    return list(chain.from_iterable(cells(tasks, min_length, max_length, per_length, split, seed, sig)))
+
+
+def cells(
+    tasks: str | Sequence[str], min_length: int, max_length: int, per_length: int, split: Split, seed: int, sig: Sig
+) -> Iterator[list[Example]]:
+    """The items of `generate`, drawn one task and length at a time. The options are checked at once."""
     _check_options(min_length, max_length, sig)
     if split not in get_args(Split):
         raise NumValueError(f"split is {split!r}. Choose from: {', '.join(get_args(Split))}.")
     if per_length < 1:
         raise NumValueError(f"per_length is {per_length}. Ask for at least 1.")
-    examples: list[Example] = []
-    for task in select_tasks(tasks):
-        for size in range(min_length, max_length + 1):
-            rng = Random(f"{seed} {split} {task.name} {size}")
-            cell: dict[str, Example] = {}
-            misses = 0
-            while len(cell) < per_length and misses < _PATIENCE:
-                example = _draw(task, size, rng, split, sig)
-                misses += 1
-                if example and example.length == size and example.prompt not in cell:
-                    cell[example.prompt], misses = example, 0
-            examples += cell.values()
-    return examples
+
+    def cell(task: Task, size: int) -> list[Example]:
+        rng = Random(f"{seed} {split} {task.name} {size}")
+        found: dict[str, Example] = {}
+        misses = 0
+        while len(found) < per_length and misses < _PATIENCE:
+            example = _draw(task, size, rng, split, sig)
+            misses += 1
+            if example and example.length == size and example.prompt not in found:
+                found[example.prompt], misses = example, 0
+        return list(found.values())
+
+    return (cell(task, size) for task, size in product(select_tasks(tasks), range(min_length, max_length + 1)))
 
 
 def stream(
@@ -109,5 +116,7 @@ def _draw(task: Task, size: int, rng: Random, split: Split, sig: Sig) -> Example
     prompt = task.prompt(a, b)
     if split_of(prompt) != split:
         return None
-    length = max(notation.length(task.a, text) for text in ((a, b) if task.b == task.a else (a,)))
+    length = notation.length(task.a, a)
+    if task.b == task.a:
+        length = max(length, notation.length(task.a, b))
     return Example(prompt, f" {solve(task, a, b, sig)}", task=task.name, length=length)

@@ -6,6 +6,17 @@ INTEGER, FLOAT, FRACTION, SCIENTIFIC = "Integer", "Float", "Fraction", "Scientif
 INDEX, NONE = "int", "none"  # a position, digit or count; no second operand
 
 
+def value_of(text: str) -> Fraction:
+    """The value of a canonical text. Faster than `Fraction(text)`, which must expect any spelling."""
+    if "/" in text:
+        numerator, _, denominator = text.partition("/")
+        return Fraction(int(numerator), int(denominator))
+    mantissa, _, exponent = text.partition("e")
+    whole, _, decimals = mantissa.partition(".")
+    digits, shift = int(whole + decimals), int(exponent or 0) - len(decimals)
+    return Fraction(digits * 10**shift) if shift >= 0 else Fraction(digits, 10**-shift)
+
+
 def write(kind: str, value: Fraction) -> str:
     """The canonical text of a value that is not negative and, unless `kind` is Fraction, has a finite decimal."""
     if kind == FRACTION:
@@ -32,4 +43,6 @@ def parts(text: str) -> list[str]:
 
 def length(kind: str, text: str) -> int:
     """A number's length as NUPA counts it: for Float and ScientificNotation, the decimals alone."""
+    if kind == INTEGER:
+        return len(text)
     return len(parts(text)[1]) if kind in (FLOAT, SCIENTIFIC) else max(map(len, parts(text)))

@@ -9,12 +9,13 @@ from typing import Any
 from numvalue.data.example import Example
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError, shorten, suggest
+from numvalue.folders import writing
 
 _LAYOUT = 'The official layout is {"task": {"length": ["prompt = answer", ...]}}.'
 
 
 def from_layout(tasks: dict[str, Any], path: Path) -> Iterator[Example]:
-    """The items of a parsed official file, in its order."""
+    """The items of a parsed official file, in its order. Each list is emptied once it is read, to free its memory."""
     for task, cells in tasks.items():
         if task not in TASKS:
             raise NumValueError(f"{path}: {shorten(task, 80)} is not a NUPA task. {suggest(task, TASKS)} {_LAYOUT}")
@@ -29,25 +30,31 @@ def from_layout(tasks: dict[str, Any], path: Path) -> Iterator[Example]:
                 if not answer.strip() or "=" in answer:
                     raise NumValueError(f"{origin}, item {number}: expected a text with one '='. {_LAYOUT}")
                 yield Example(f"{prompt}=", f" {answer.strip()}", task=task, length=int(length), origin=origin)
+            items.clear()
 
 
 def write(examples: Iterable[Example], path: str | os.PathLike[str]) -> None:
     """Write NUPA items to a new file: in the official layout (`.json`) or as JSON Lines (`.jsonl`)."""
     path = check_target(path)
-    if path.suffix.lower() == ".jsonl":
-        keys = ("prompt", "completion", "task", "length")
-        text = "".join(json.dumps({key: getattr(example, key) for key in keys}) + "\n" for example in examples)
-    else:
-        tasks: dict[str, dict[str, list[str]]] = {}
-        for example in examples:
-            if example.task not in TASKS or example.length is None:
-                raise NumValueError(f"{shorten(example.prompt)} has no NUPA task and length. Write a .jsonl file.")
-            cell = tasks.setdefault(example.task, {}).setdefault(str(example.length), [])
-            cell.append(f"{example.prompt} {example.completion.strip()}")
-        text = json.dumps(tasks, indent=1) + "\n"
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("x", encoding="utf-8") as file:
-        file.write(text)
+    with writing(path) as file:
+        if path.suffix.lower() == ".jsonl":
+            keys = ("prompt", "completion", "task", "length")
+            file.writelines(json.dumps({key: getattr(example, key) for key in keys}) + "\n" for example in examples)
+        else:
+            json.dump(_to_layout(examples), file, indent=1)
+            file.write("\n")
+        check_target(path)  # another writer may have finished first
+
+
+def _to_layout(examples: Iterable[Example]) -> dict[str, dict[str, list[str]]]:
+    tasks: dict[str, dict[str, list[str]]] = {}
+    for example in examples:
+        if example.task not in TASKS or example.length is None:
+            raise NumValueError(f"{shorten(example.prompt)} has no NUPA task and length. Write a .jsonl file.")
+        cell = tasks.setdefault(example.task, {}).setdefault(str(example.length), [])
+        cell.append(f"{example.prompt} {example.completion.strip()}")
+    return tasks
 
 
 def check_target(path: str | os.PathLike[str]) -> Path:

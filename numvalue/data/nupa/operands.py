@@ -4,7 +4,7 @@ from fractions import Fraction
 from functools import lru_cache
 from random import Random
 
-from numvalue.data.nupa.notation import FLOAT, FRACTION, INTEGER, SCIENTIFIC, decimal, length, parts, write
+from numvalue.data.nupa.notation import FLOAT, FRACTION, INTEGER, SCIENTIFIC, decimal, length, parts, value_of, write
 from numvalue.data.nupa.tasks import Task
 
 _LONGER_FIRST = ("multiply_easy", "get_digit", "length", "count", "to_float", "to_scient", "sig")
@@ -24,11 +24,11 @@ def draw_operands(task: Task, size: int, rng: Random, *, training: bool) -> tupl
     if other != size and rng.random() < 0.5:
         a, b = b, a
     if (task.op in _LONGER_FIRST and length(kind, b) > length(kind, a)) or (
-        task.op in _LARGER_FIRST and Fraction(b) > Fraction(a)
+        task.op in _LARGER_FIRST and value_of(b) > value_of(a)
     ):
         a, b = b, a
     a, b = _changed(task, a, b, size)
-    if task.base in ("truediv", "floordiv", "mod") and not Fraction(b):
+    if task.base in ("truediv", "floordiv", "mod") and not value_of(b):
         b = write(kind, Fraction(1))
     return a, b
 
@@ -98,7 +98,7 @@ def _changed(task: Task, a: str, b: str, size: int) -> tuple[str, str]:
         case "sub" if kind == SCIENTIFIC:
             exponent = max(int(x[2]), 1)
             a, b = _with_exponent(a, exponent), _with_exponent(b, max(exponent + _seeded(y[0], -5, -1), 0))
-            return (write(kind, Fraction(a) + 1) if Fraction(a) - Fraction(b) <= 1 else a), b
+            return (write(kind, value_of(a) + 1) if value_of(a) - value_of(b) <= 1 else a), b
         case "add_easy":
             return (_cut(kind, a), b) if length(kind, a) <= length(kind, b) else (a, _cut(kind, b))
         case "multiply_easy" | "mod_easy":
@@ -106,7 +106,7 @@ def _changed(task: Task, a: str, b: str, size: int) -> tuple[str, str]:
         case "mod":
             return a, str(int(b) % 10 ** (7 * len(a) // 10 + 1))
         case "max" | "min" if kind == FRACTION:
-            a, b = (write(kind, 1 / value if value > 1 else value) for value in (Fraction(a), Fraction(b)))
+            a, b = (write(kind, 1 / value if value > 1 else value) for value in (value_of(a), value_of(b)))
             return a, b
         case "get_digit":
             return a, str(_seeded(y[0], 0, digits - 1))

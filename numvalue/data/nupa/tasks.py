@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from numvalue.data.nupa.notation import FLOAT, FRACTION, INDEX, INTEGER, NONE, SCIENTIFIC
 from numvalue.errors import NumValueError, suggest
@@ -69,7 +70,7 @@ class Task:
     answer: str
     question: str
 
-    @property
+    @cached_property
     def name(self) -> str:
         return f"{self.op}_{self.a}_{self.b}_{self.answer}"
 
