@@ -1,6 +1,6 @@
 """Peak memory of writing a NUPA file of the official size, and of scoring a sample of it. Needs Linux or macOS.
 
-python benchmarks/large_file.py [--suffix .jsonl] [--per-length 10]
+python benchmarks/large_file.py [--suffix .jsonl] [--sample 10]
 """
 
 import argparse
@@ -30,8 +30,8 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         file, run = Path(scratch, f"nupa{options.suffix}"), Path(scratch, "run")
-        # The official test.json has 2.39 million items in 688 MB. The training split is the quickest to draw.
-        size = ["--max-length", 60, "--per-length", options.per_length, "--split", "train"]
+        # The official test.json has 688 MB, and this is a little more. The training split is the quickest to draw.
+        size = ["--max-length", 66, "--per-length", options.per_length, "--split", "train"]
         writing = peak_bytes("data", "nupa", "--out", file, *size)
         peak_bytes("train", "--out", run, "--max-steps", 1, "--set", "eval={per_length: 1, periodic_items: 1}")
         scoring = peak_bytes("eval", run, "--data", file, "--per-length", options.sample)

@@ -2,8 +2,9 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
@@ -31,6 +32,31 @@ def next_free(folder: Path) -> Path:
     """`folder`, or else the first of `folder-2`, `folder-3`, ... that does not exist."""
     names = (folder.with_name(f"{folder.name}-{number}") if number > 1 else folder for number in count(1))
     return next(name for name in names if not name.exists())
+
+
+@contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other runs out of it, where the file system has locks. A kill frees it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise NumValueError(
+                    f"Another process is still training in {folder}. End it first, or choose another --out."
+                ) from None
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_UN)  # forked data workers would hold it on
+        os.close(handle)
 
 
 def partial_path(path: Path) -> Path:

@@ -55,6 +55,19 @@ def test_data_train_eval_and_generate(cli, tmp_path):
     )
 
 
+def test_eval_reads_a_file_with_the_runs_column_names_or_the_usual_ones(cli, tmp_path):
+    (tmp_path / "own.csv").write_text("q,a\n1 + 1 =,2\n1 + 2 =,3\n")
+    (tmp_path / "usual.csv").write_text("prompt,completion\n1 + 1 =,2\n")
+    (tmp_path / "other.csv").write_text("x,a\n1 + 1 =,2\n")
+    data = "data={file: own.csv, prompt_column: q, completion_column: a}"
+    cli("train", "tiny.yaml", "--out", "run", "--max-steps", "1", "--set", data)
+
+    assert "over 2 items" in cli("eval", "run", "--data", "own.csv").out
+    assert "over 1 items" in cli("eval", "run", "--data", "usual.csv").out
+    assert "over 1 items" in cli("eval", "run", "--data", "other.csv", "--prompt-column", "x").out
+    assert "columns 'q' and 'a'" in cli("eval", "run", "--data", "other.csv", status=2).err
+
+
 def test_a_plugin_brings_its_encoder_to_each_command(cli, tmp_path, run_python):
     (tmp_path / "first_digit.py").write_text(PLUGIN)
     cli("train", "tiny.yaml", "--out", "run", "--set", "method.encoder=first-digit", "--plugin", "first_digit")
@@ -88,6 +101,12 @@ for extra in ([], ["--plugin", "first_digit.py"]):
         (["train", "tiny.yaml", "--set", "training.seed=-1"], "Seed must be"),
         (["train", "tiny.yaml", "--set", "backbone.config.vocab_size=10"], "vocab_size is 10"),
         (["train", "tiny.yaml", "--set", "data.file=bad.jsonl"], "bad.jsonl, line 2"),
+        (["train", "tiny.yaml", "--set", "training.metric_for_best_model=exact"], "Did you mean 'exact_match'"),
+        (["train", "tiny.yaml", "--set", "training.dataloader_prefetch_factor=2"], "prefetch_factor"),
+        (["train", "tiny.yaml", "--set", "training.deepspeed=zero.json"], "does not support deepspeed"),
+        (["train", "tiny.yaml", "--out", ".", "--resume"], "holds no run to resume"),
+        (["generate", "run", "-5 + 3 ="], "numvalue generate RUN -- '-5 + 3 ='"),
+        (["generate", "./runs/a/gone", "--", "-5 + 3 ="], "no such folder"),
         (["train", "tiny.yaml", "--out", "."], "is in use"),
         (["train", "tiny.yaml", "--out", "bad.jsonl/run"], "Not a directory"),
         (["train", "--out", "gone", "--resume"], "gone holds no run to resume"),

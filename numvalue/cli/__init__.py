@@ -1,14 +1,15 @@
 """The command line: one file a command, which parses, calls and prints."""
 
 import logging
-import sys
 
 import transformers
 import typer
 
 from numvalue.cli import data, evaluate, generate, train
+from numvalue.cli.shared import stop
 from numvalue.console import stderr
 from numvalue.errors import NumValueError
+from numvalue.eval import processes
 
 app = typer.Typer(
     help="Value-aware numbers for causal language models.",
@@ -18,13 +19,14 @@ app = typer.Typer(
 )
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
-app.command("generate")(generate.command)
+app.command("generate", cls=generate.Command)(generate.command)
 app.add_typer(data.app, name="data")
 
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+        if processes.is_main():
+            stderr.print(("Warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 _HANDLER = _ToStderr()
@@ -36,13 +38,13 @@ def main(arguments: list[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(_HANDLER)
     transformers.logging.disable_progress_bar()
+    if not processes.is_main():
+        transformers.logging.set_verbosity_error()
     try:
         app(arguments, prog_name="numvalue")
     except NumValueError as error:
-        stderr.print(f"Error: {error}")
-        sys.exit(2)
+        stop(f"Error: {error}", 2)
     except OSError as error:
         if error.filename is None:
             raise
-        stderr.print(f"Error: cannot use {error.filename}: {error.strerror}. Choose another path.")
-        sys.exit(2)
+        stop(f"Error: cannot use {error.filename}: {error.strerror}. Choose another path.", 2)

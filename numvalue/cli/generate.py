@@ -1,11 +1,28 @@
 """`numvalue generate`."""
 
-from typing import Annotated
+import re
+from itertools import pairwise, takewhile
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import numvalue
-from numvalue.cli.shared import Plugins, Source, import_plugins, load
+from numvalue.cli.shared import Plugins, Source, import_plugins, load, one_process
+from numvalue.errors import NumValueError, shorten
+
+
+class Command(TyperCommand):
+    """Explains a prompt that starts with a minus, which the parser takes for an unknown option."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for before, word in pairwise(["", *takewhile("--".__ne__, args)]):
+            if re.match(r"-([\d.(]|[^=]* )", word) and before not in ("--max-new-tokens", "--plugin"):
+                raise NumValueError(
+                    f"{shorten(word)} starts with a minus, so it reads as an option. Put -- before the prompt, "
+                    f"after any options: numvalue generate RUN -- {shorten(word)}"
+                )
+        return super().parse_args(ctx, args)
 
 
 def command(
@@ -15,6 +32,7 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Print what a model writes after a prompt."""
+    one_process("generate")
     import_plugins(plugins)
     model, tokenizer = load(run)
     print(numvalue.complete(model, tokenizer, [prompt], max_new_tokens=max_new_tokens)[0].strip())

@@ -4,15 +4,15 @@ import importlib
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
-import torch
 import typer
 from rich.console import Console
 
 import numvalue
+from numvalue.console import stderr
 from numvalue.errors import NumValueError
-from numvalue.eval import report
+from numvalue.eval import processes, report
 
 Source = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint or a hub id.")]
 Plugins = Annotated[
@@ -40,7 +40,18 @@ def import_plugins(plugins: list[str] | None) -> None:
 def load(source: str) -> tuple[Any, Any]:
     """The model, on the accelerator if there is one, and its tokenizer."""
     model, tokenizer = numvalue.load(source)
-    return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), tokenizer
+    return model.to(processes.accelerator() or "cpu"), tokenizer
+
+
+def stop(message: str, status: int) -> NoReturn:
+    """End every process, with one message in all."""
+    processes.say_once(lambda: stderr.print(message))
+    sys.exit(status)
+
+
+def one_process(command: str) -> None:
+    if processes.count() > 1:
+        raise NumValueError(f"numvalue {command} runs in one process. Start it without torchrun or accelerate launch.")
 
 
 def print_results(results: dict[str, Any], as_json: bool) -> None:

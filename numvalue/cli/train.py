@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 import numvalue
-from numvalue.cli.shared import AsJson, Plugins, import_plugins, print_results
+from numvalue.cli.shared import AsJson, Plugins, import_plugins, print_results, stop
 from numvalue.console import stderr
+from numvalue.eval import processes
 
 _SHOWN = 5
 
@@ -29,13 +30,23 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Train a model by a recipe, save it and score it."""
+    from numvalue.training.interrupts import Interrupted
     from numvalue.training.recipe_files import parse_override  # the other commands need no Trainer
 
     import_plugins(plugins)
     overrides = dict(map(parse_override, settings or ()))
     if max_steps is not None:
         overrides["training.max_steps"] = max_steps
-    run = numvalue.train(recipe, out=out, overrides=overrides, resume=resume)
+    try:
+        run = numvalue.train(recipe, out=out, overrides=overrides, resume=resume)
+    except Interrupted as interrupt:
+        if interrupt.at_once:  # the other processes may be anywhere, so do not wait for them
+            if processes.is_main():
+                stderr.print(str(interrupt))
+            raise typer.Exit(interrupt.status) from None
+        stop(str(interrupt), interrupt.status)
+    if not processes.is_main():
+        return
     if run.results is not None:
         predictions = run.results["predictions"]
         stderr.print("Some of its answers, drawn at random:")

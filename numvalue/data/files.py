@@ -22,6 +22,10 @@ _DELIMITERS = ",;\t|"
 _OTHER_NAMES = "If yours have other names, set prompt_column and completion_column."
 
 
+class MissingColumn(NumValueError):
+    """The file has other column names than those asked for."""
+
+
 def read(
     path: str | os.PathLike[str], *, prompt_column: str = "prompt", completion_column: str = "completion"
 ) -> list[Example]:
@@ -105,7 +109,7 @@ def _table(text: str, path: Path, columns: tuple[str, str]) -> Records:
     above, delimiter, header = next(headers, (0, "", []))
     if not header:
         first = shorten(lines[0].strip() if lines else "", 80)
-        raise NumValueError(
+        raise MissingColumn(
             f"{path}: no header names the columns {columns[0]!r} and {columns[1]!r}; line 1 is {first}. {_OTHER_NAMES}"
         )
     if "".join(lines[:above]).strip(f"{delimiter} \n"):
@@ -141,7 +145,7 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
     texts = []
     for column in columns:
         if _key(column) not in fields:
-            raise NumValueError(
+            raise MissingColumn(
                 f"{origin}: there is no {column!r}, only {', '.join(map(repr, record))}. {_OTHER_NAMES}"
             )
         value = record.get(column, fields[_key(column)])

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from numvalue.data.nupa.tasks import TASKS
-from numvalue.folders import write_json
+from numvalue.folders import write_json, writing
 
 FORMAT_VERSION = 1
 METRICS = ["exact_match", "digit_match", "dlength"]
@@ -56,7 +56,7 @@ def without_predictions(results: dict[str, Any]) -> dict[str, Any]:
 
 
 def save(results: dict[str, Any], folder: Path) -> None:
-    with (folder / PREDICTIONS_FILE).open("w", encoding="utf-8") as file:
+    with writing(folder / PREDICTIONS_FILE) as file:
         file.writelines(json.dumps(record) + "\n" for record in results["predictions"])
     write_json(folder / RESULTS_FILE, without_predictions(results))
 

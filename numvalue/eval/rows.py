@@ -9,7 +9,7 @@ from numvalue.data.example import Example
 from numvalue.errors import NumValueError, shorten
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.values import past_limit
-from numvalue.numerals import find_numbers, parse_numeral
+from numvalue.numerals import DIGITS, find_numbers, parse_numeral
 
 
 class Row(NamedTuple):
@@ -36,13 +36,10 @@ def encode(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, conf
     prompts = [example.prompt.rstrip(" ") for example in examples]
     completions = [each.prompt[len(prompt) :] + each.completion for each, prompt in zip(examples, prompts, strict=True)]
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    options = {"return_attention_mask": False, "verbose": False}
     rows = [
         Row(prompt, completion + end)
         for prompt, completion in zip(
-            tokenizer(prompts, **options)["input_ids"],
-            tokenizer(completions, add_special_tokens=False, **options)["input_ids"],
-            strict=True,
+            _ids(prompts, tokenizer, special=True), _ids(completions, tokenizer, special=False), strict=True
         )
     ]
     limit = context_length(config)
@@ -57,14 +54,23 @@ def encode(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, conf
     return rows
 
 
+def _ids(texts: list[str], tokenizer: PreTrainedTokenizerBase, *, special: bool) -> list[list[int]]:
+    """Each distinct text is tokenized once: short answers recur."""
+    distinct = list(dict.fromkeys(texts))
+    encoded = tokenizer(distinct, add_special_tokens=special, return_attention_mask=False, verbose=False)
+    ids = dict(zip(distinct, encoded["input_ids"], strict=True))
+    return [ids[text] for text in texts]
+
+
 def check_limits(examples: Sequence[Example], config: PreTrainedConfig, *, completions: bool) -> int:
     """Count the numbers that get the fallback vector. Unless the config allows that, refuse the first."""
     if not isinstance(config, NumValueConfig):
         return 0
+    least = min(filter(None, (config.max_digits, config.max_integer_digits, config.max_fraction_digits)), default=0)
     count = 0
     for example in examples:
         for text in (example.prompt, example.completion) if completions else (example.prompt,):
-            for number in find_numbers(text):
+            for number in find_numbers(text) if sum(map(text.count, DIGITS)) > least else ():
                 if problem := past_limit(parse_numeral(number.text), config):
                     if config.overflow == "error":
                         raise NumValueError(f"{_place(example)}: {problem}")

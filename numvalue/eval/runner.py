@@ -2,33 +2,44 @@
 
 import logging
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from random import Random
+from contextlib import nullcontext
+from operator import call
 from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue.console import progress_bar
-from numvalue.data import Example, read
+from numvalue.data import Example
 from numvalue.data.nupa.generator import split_of
-from numvalue.data.nupa.tasks import TASKS, select_tasks
+from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError
-from numvalue.eval import report
+from numvalue.eval import processes, report
 from numvalue.eval.metrics import score
-from numvalue.eval.rows import check_limits, context_length, encode, padding_id
+from numvalue.eval.rows import Row, check_limits, context_length, encode, padding_id
+from numvalue.eval.selection import examples_of, length_of, select
 from numvalue.folders import unused
-from numvalue.numerals import find_numbers
 
 logger = logging.getLogger(__name__)
-
-_OFFICIAL_SEED = 20222943
 
 
 class _Completion(NamedTuple):
     text: str
     finished: bool  #: False if the budget of tokens ran out first
+
+
+class Questions(NamedTuple):
+    """Examples that are checked against a model's limits and tokenized, ready to be scored."""
+
+    examples: Sequence[Example]
+    rows: list[Row]
+    fallback_count: int
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: Any) -> "Questions":
+        rows = encode(examples, tokenizer, config)
+        return cls(examples, rows, check_limits(examples, config, completions=False))
 
 
 def evaluate(
@@ -43,24 +54,44 @@ def evaluate(
     batch_size: int = 64,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
+    sharded: bool = False,
 ) -> dict[str, Any]:
     """Score any causal LM on examples, or on a file of them, by greedy generation.
 
     `tasks`, the two lengths and `per_length` (a sample of each task and length) narrow the data. The result
     has what `results.json` has, and `predictions`. With `out`, both are saved in that new folder.
-    """
-    folder = None if out is None else unused(out)
-    offered = read(data) if isinstance(data, str | os.PathLike) else list(data)
-    examples = _select(offered, tasks, min_length, max_length, per_length)
-    fallback_count = check_limits(examples, model.config, completions=False)
-    rows = encode(examples, tokenizer, model.config)
-    _warn_of_overlap(examples)
-    if folder is not None:
-        folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
 
+    With `sharded`, every process of a launch makes this call, answers a share, and gets the whole result.
+    """
+    with processes.together() if sharded else nullcontext():
+        folder = None if out is None else unused(out)
+        offered = examples_of(data)
+        questions = Questions.of(select(offered, tasks, min_length, max_length, per_length), tokenizer, model.config)
+    write = processes.on_main if sharded else call
+    if folder is not None:
+        write(lambda: folder.mkdir(parents=True, exist_ok=True))  # fail now, not after the work
+    results = answer(model, tokenizer, questions, batch_size=batch_size, progress=progress, sharded=sharded)
+    results["items_offered"] = len(offered)
+    if folder is not None:
+        write(lambda: report.save(results, folder))
+    return results
+
+
+def answer(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    questions: Questions,
+    *,
+    batch_size: int,
+    progress: bool,
+    sharded: bool,
+) -> dict[str, Any]:
+    """The results of `evaluate`, for questions that are ready."""
+    examples, rows, fallback_count = questions
+    _warn_of_overlap(examples)
     # Room for twice the answer, so that a cut can never turn a longer text into the right one.
     budgets = [2 * len(row.completion) + 8 for row in rows]
-    completions = _generate(model, tokenizer, [row.prompt for row in rows], budgets, batch_size, progress)
+    completions = _generate(model, tokenizer, [row.prompt for row in rows], budgets, batch_size, progress, sharded)
     predictions = []
     for example, completion in zip(examples, completions, strict=True):
         prediction, scores = score(example, completion.text)
@@ -69,17 +100,14 @@ def evaluate(
                 "prompt": example.prompt,
                 "completion": example.completion,
                 "task": example.task,
-                "length": _length(example),
+                "length": length_of(example),
                 "generated": completion.text,
                 "finished": completion.finished,
                 "prediction": prediction,
                 **scores._asdict(),
             }
         )
-    results = report.summarize(predictions, items_offered=len(offered), fallback_count=fallback_count)
-    if folder is not None:
-        report.save(results, folder)
-    return results
+    return report.summarize(predictions, items_offered=len(examples), fallback_count=fallback_count)
 
 
 def complete(
@@ -104,44 +132,8 @@ def complete(
     return [completion.text for completion in completions]
 
 
-def _length(example: Example) -> int:
-    """The example's own length, or else the most digits in one number of its prompt."""
-    if example.length is not None:
-        return example.length
-    return max((sum(map(str.isdigit, number.text)) for number in find_numbers(example.prompt)), default=0)
-
-
-def _select(
-    examples: list[Example],
-    tasks: str | Sequence[str] | None,
-    low: int | None,
-    high: int | None,
-    sample: int | None,
-) -> list[Example]:
-    chosen = examples
-    if tasks is not None:
-        labels = {example.task for example in examples} - {None, *TASKS}
-        asked = tasks.split(",") if isinstance(tasks, str) else tasks
-        nupa = [name for name in asked if name not in labels]
-        names = {*asked, *(task.name for task in (select_tasks(nupa) if nupa else []))}
-        chosen = [example for example in chosen if example.task in names]
-    if low is not None:
-        chosen = [example for example in chosen if _length(example) >= low]
-    if high is not None:
-        chosen = [example for example in chosen if _length(example) <= high]
-    if sample is not None:
-        cells = defaultdict(list)
-        for example in chosen:
-            cells[example.task, _length(example)].append(example)
-        rng = Random(_OFFICIAL_SEED)
-        chosen = [each for cell in cells.values() for each in rng.sample(cell, max(0, min(sample, len(cell))))]
-    if not chosen:
-        raise NumValueError(f"None of the {len(examples)} examples is left to score. Widen the tasks or the lengths.")
-    return chosen
-
-
 def _warn_of_overlap(examples: Sequence[Example]) -> None:
-    short = [each for each in examples if each.task in TASKS and _length(each) <= 2]
+    short = [each for each in examples if each.task in TASKS and length_of(each) <= 2]
     if count := sum(split_of(each.prompt) == "train" for each in short):
         logger.warning(
             "%d items of length 1 or 2 lie in NUPA's training split. So few such prompts exist that a model trained "
@@ -171,8 +163,12 @@ def _generate(
     budgets: list[int],
     batch_size: int,
     progress: bool,
+    sharded: bool = False,
 ) -> list[_Completion]:
-    """Each row gets its own budget of new tokens, whatever else is in its batch."""
+    """Each row gets its own budget of new tokens, whatever else is in its batch.
+
+    Processes share out whole batches, so that each row is computed exactly as in one process.
+    """
     if batch_size < 1:
         raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
     context, pad = context_length(model.config), padding_id(tokenizer)
@@ -184,13 +180,16 @@ def _generate(
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
+    batches = list(_batches(prompts, budgets, batch_size, context))
+    if sharded:
+        batches, progress = batches[processes.rank() :: processes.count()], progress and processes.is_main()
     done: dict[int, _Completion] = {}
     training = model.training
     model.eval()
     try:
-        with progress_bar(show=progress) as bar:
-            task = bar.add_task("Answering", total=len(prompts))
-            for batch in _batches(prompts, budgets, batch_size, context):
+        with processes.together() if sharded else nullcontext(), progress_bar(show=progress) as bar:
+            task = bar.add_task("Answering", total=sum(map(len, batches)))
+            for batch in batches:
                 lengths = torch.tensor([len(prompts[index]) for index in batch])
                 width = int(lengths.max())
                 ids = torch.tensor([[pad] * (width - len(prompts[index])) + prompts[index] for index in batch])
@@ -213,4 +212,6 @@ def _generate(
                 bar.advance(task, len(batch))
     finally:
         model.train(training)
+    if sharded:
+        done = {index: each for share in processes.gather(done) for index, each in share.items()}
     return [done[index] for index in range(len(prompts))]

@@ -16,11 +16,13 @@ class Collator:
     """Pads on the right, and labels the completion alone, with its `<num>`: the model must learn to write it.
 
     `Row([5, 6], [7, 1])`, padded to five tokens, has ids `[5, 6, 7, 1, pad]` and labels `[-100, -100, 7, 1, -100]`.
+    No rows give one row of padding without labels, which adds nothing to the loss.
     """
 
     pad_id: int
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, Tensor]:
+        rows = rows or [Row([self.pad_id] * 2, [])]
         ends = np.array([len(row.prompt) + len(row.completion) for row in rows])
         columns = np.arange(ends.max())
         real = columns < ends[:, None]

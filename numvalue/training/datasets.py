@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import islice
 from random import Random
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 
 from numvalue.data import Example, nupa, read
 from numvalue.errors import NumValueError
+from numvalue.eval import processes
 from numvalue.eval.rows import Row
 from numvalue.training.recipe import Recipe
 
@@ -73,6 +74,8 @@ class StreamedRows(Dataset[Row]):
 
     Row i depends only on the seed and on i, so a resumed run skips to its place at once. With
     `data.length_pool` above 1, that many batches are sorted by length together, which saves padding.
+    `batch_size` is that of all processes together, so their number does not change the rows. They take
+    turns to draw a block, and pass it on to the others.
     """
 
     def __init__(
@@ -87,7 +90,8 @@ class StreamedRows(Dataset[Row]):
         self.splits, self.encode, self.seed = splits, encode, seed
         self.batch_size, self.batches = batch_size, batches
         self._excluded = splits.test_prompts()
-        self._block: tuple[int, list[Row]] = (-1, [])
+        self._size = splits.recipe.data.length_pool * batch_size
+        self._blocks: dict[int, list[Row]] = {}
 
     def __len__(self) -> int:
         return self.batches * self.batch_size
@@ -95,16 +99,25 @@ class StreamedRows(Dataset[Row]):
     def __getitem__(self, index: int) -> Row:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        size = self.splits.recipe.data.length_pool * self.batch_size
-        number, place = divmod(index, size)
-        if self._block[0] != number:
-            seed = f"{self.seed} {number}"
-            rows = self.encode(list(islice(self.splits.stream(seed, self._excluded), size)))
-            rows.sort(key=lambda row: len(row.prompt) + len(row.completion))
-            batches = [rows[start : start + self.batch_size] for start in range(0, size, self.batch_size)]
-            Random(seed).shuffle(batches)
-            self._block = (number, [row for batch in batches for row in batch])
-        return self._block[1][place]
+        number, place = divmod(index, self._size)
+        if number not in self._blocks:
+            # A DataLoader's worker cannot reach the other processes.
+            self._blocks = {number: self._draw(number)} if get_worker_info() else self._draw_in_turns(number)
+        return self._blocks[number][place]
+
+    def _draw_in_turns(self, first: int) -> dict[int, list[Row]]:
+        own = first + processes.rank()
+        with processes.together():
+            rows = self._draw(own) if own * self._size < len(self) else []
+        return dict(enumerate(processes.gather(rows), first))
+
+    def _draw(self, number: int) -> list[Row]:
+        seed = f"{self.seed} {number}"
+        rows = self.encode(list(islice(self.splits.stream(seed, self._excluded), self._size)))
+        rows.sort(key=lambda row: len(row.prompt) + len(row.completion))
+        batches = [rows[start : start + self.batch_size] for start in range(0, self._size, self.batch_size)]
+        Random(seed).shuffle(batches)
+        return [row for batch in batches for row in batch]
 
 
 def _key(example: Example) -> str:

@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from numvalue.training.fsdp import shard_like, whole
+from numvalue.training.recipe import Muon
+
 
 def orthogonalize(matrices: Tensor) -> Tensor:
     """(K, M, N) float32 with the singular values of each matrix moved close to 1, by Newton-Schulz steps."""
@@ -48,10 +51,33 @@ class MuonAdamW(torch.optim.AdamW):
                 state["average"].lerp_(weight.grad, 1 - momentum)
                 alike[weight.shape, weight.device].append((weight, weight.grad.lerp(state["average"], momentum)))
         for (shape, _), pairs in alike.items():
-            steps = orthogonalize(torch.stack([direction for _, direction in pairs]))
+            steps = orthogonalize(torch.stack([whole(direction) for _, direction in pairs]))
             for (weight, _), step in zip(pairs, steps, strict=True):
                 weight.mul_(1 - rate * group["weight_decay"])
-                weight.add_(step.to(weight.dtype), alpha=-rate * max(1, shape[0] / shape[1]) ** 0.5)
+                weight.add_(shard_like(weight, step), alpha=-rate * max(1, shape[0] / shape[1]) ** 0.5)
+
+
+def muon_optimizer(model: Any, muon: Muon, arguments: Any) -> MuonAdamW:
+    parts = split_parameters(model)
+    groups: list[dict[str, Any]] = [  # Trainer logs the first one's rate
+        {"params": [weight for weight in parts["rest"] if weight.ndim < 2], "weight_decay": 0.0},
+        {"params": [weight for weight in parts["rest"] if weight.ndim >= 2]},
+        {"params": parts["embeddings"], "lr": muon.embedding_learning_rate or arguments.learning_rate},
+        {
+            "params": parts["matrices"],
+            "lr": muon.learning_rate,
+            "weight_decay": muon.weight_decay,
+            "muon_momentum": muon.momentum,
+        },
+    ]
+    return MuonAdamW(
+        groups,
+        lr=arguments.learning_rate,
+        betas=(arguments.adam_beta1, arguments.adam_beta2),
+        eps=arguments.adam_epsilon,
+        weight_decay=arguments.weight_decay,
+        foreach=True,
+    )
 
 
 def split_parameters(model: Any) -> dict[str, list[nn.Parameter]]:

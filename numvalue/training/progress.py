@@ -1,15 +1,31 @@
 """What a run shows on standard error, and its log file."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
 from numvalue.console import progress_bar, stderr
+from numvalue.folders import writing
 
 LOG_FILE = "log.jsonl"
 _SHOWN = ("loss", "fallback_count", "eval_loss", "eval_exact_match", "eval_digit_match")
+
+
+def logged(folder: Path) -> list[dict[str, Any]]:
+    """The log's entries, up to the first that is cut short."""
+    entries = []
+    with suppress(FileNotFoundError, ValueError), (folder / LOG_FILE).open(encoding="utf-8") as file:
+        for line in file:
+            entries.append(json.loads(line))
+    return entries
+
+
+def write_log(folder: Path, entries: list[dict[str, Any]]) -> None:
+    with writing(folder / LOG_FILE) as file:
+        file.writelines(json.dumps(entry) + "\n" for entry in entries)
 
 
 class Reporter(TrainerCallback):
@@ -21,7 +37,7 @@ class Reporter(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # A resumed run forgets what it logged after its checkpoint, as the trainer does.
-        self._path.write_text("".join(json.dumps(entry) + "\n" for entry in state.log_history), encoding="utf-8")
+        write_log(self._path.parent, state.log_history)
         self._task = self.bar.add_task("Training", total=state.max_steps, completed=state.global_step)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -55,6 +55,8 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """A checked recipe, with the paths of its data files made absolute."""
+    if overrides is not None and not (isinstance(overrides, Mapping) and all(isinstance(k, str) for k in overrides)):
+        raise NumValueError("overrides must be a dict with dotted keys, such as {'training.max_steps': 100}.")
     if isinstance(source, Mapping):
         place, content = "The recipe", copy.deepcopy(dict(source))
     else:

@@ -3,19 +3,27 @@
 import hashlib
 import json
 import platform
+import shlex
+import shutil
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import CONFIG_NAME
+
 from numvalue.errors import NumValueError, check_version
-from numvalue.eval.report import headline
-from numvalue.folders import write_json
+from numvalue.eval import processes
+from numvalue.eval.report import PREDICTIONS_FILE, RESULTS_FILE, headline
+from numvalue.folders import in_use, partial_path, write_json, writing
 from numvalue.modeling.configuration import INSTALL_COMMAND
+from numvalue.training.progress import LOG_FILE
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import load_recipe, save_recipe
 
 FORMAT_VERSION = 1
-RECIPE_FILE, RUN_FILE = "recipe.yaml", "run.json"
+RECIPE_FILE, RUN_FILE, CARD_FILE = "recipe.yaml", "run.json", "README.md"
 
 _PACKAGES = ("numvalue", "torch", "transformers", "tokenizers")
 # What a resumed run may change: how far it goes, and what it reports on the way.
@@ -36,16 +44,23 @@ def stored_recipe(folder: Path) -> Path:
     return folder / RECIPE_FILE
 
 
+def has_begun(folder: Path) -> bool:
+    """Whether there is a run to resume, rather than an unused folder."""
+    return in_use(folder) and bool(stored_recipe(folder))
+
+
 def start(folder: Path, recipe: Recipe, seed: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+    """The recipe comes first: with it alone, the run can be resumed."""
+    draft = partial_path(folder / RECIPE_FILE)
+    save_recipe(recipe, draft)
+    draft.replace(folder / RECIPE_FILE)
     versions = {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
-    facts = {"format_version": FORMAT_VERSION, "seed": seed, "versions": versions, "sha256": _digests(recipe)}
-    write_json(folder / RUN_FILE, facts)
-    save_recipe(recipe, folder / RECIPE_FILE)
+    facts = {"seed": seed, "processes": processes.count(), "versions": versions, "sha256": _digests(recipe)}
+    write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **facts})
 
 
 def check_same_run(folder: Path, recipe: Recipe) -> None:
-    """Refuse to resume with other settings or other data."""
+    """Refuse to resume with other settings, other data or another number of processes."""
     before, now = load_recipe(stored_recipe(folder)).model_dump(), recipe.model_dump()
     for section in ("backbone", "method", "data", "training", "eval"):
         for key in sorted({*before[section], *now[section]}):
@@ -55,23 +70,43 @@ def check_same_run(folder: Path, recipe: Recipe) -> None:
                     f"{folder} was started with {section}.{key} = {was!r}, not {asked!r}. "
                     "Resume without a recipe and without that setting, or start anew with another --out."
                 )
-    facts = json.loads((folder / RUN_FILE).read_text(encoding="utf-8"))
+    if not (folder / RUN_FILE).exists() and not (folder / LOG_FILE).exists():
+        return  # it was killed before its first step
+    facts = _facts(folder / RUN_FILE)
     check_version(f"{folder / RUN_FILE}: format_version", facts.get("format_version"), FORMAT_VERSION)
-    if facts["sha256"] != _digests(recipe):
+    if facts.get("sha256") != _digests(recipe):
         raise NumValueError(f"A data file has changed since {folder} was started. Restore it, or choose another --out.")
+    if (count := facts.get("processes", 1)) != processes.count():
+        raise NumValueError(
+            f"{folder} was started in {count} process(es), not {processes.count()}, so its batches would change. "
+            f"Resume it with: {resume_command(folder, count)}"
+        )
 
 
-def last_checkpoint(folder: Path) -> tuple[Path | None, int]:
-    """The newest whole checkpoint and its step. `Trainer` writes its state last, so that shows which are whole."""
-    found: tuple[Path | None, int] = (None, 0)
-    for state in folder.glob("checkpoint-*/trainer_state.json"):
-        try:
-            step = json.loads(state.read_text(encoding="utf-8"))["global_step"]
-        except json.JSONDecodeError:
-            continue
-        if step > found[1]:
-            found = (state.parent, step)
-    return found
+def resume_command(folder: Path, count: int) -> str:
+    launcher = f"torchrun --nproc_per_node {count} -m " if count > 1 else ""
+    return f"{launcher}numvalue train --out {shlex.quote(str(folder))} --resume"
+
+
+def has_model(folder: Path) -> bool:
+    return (folder / CONFIG_NAME).exists()
+
+
+def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Replace the folder's model, and remove the former one's scores.
+
+    The config goes first and comes last, so a folder that has one holds a whole model.
+    """
+    draft = partial_path(folder / "model")
+    model.save_pretrained(draft)  # not trainer.save_model, which adds a pickle
+    tokenizer.save_pretrained(draft)
+    for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, CONFIG_NAME):
+        (folder / name).unlink(missing_ok=True)
+    for path in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG_NAME):
+        if (folder / path.name).is_dir():  # a tokenizer's further chat templates
+            shutil.rmtree(folder / path.name)
+        path.replace(folder / path.name)
+    draft.rmdir()
 
 
 def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any] | None) -> None:
@@ -89,7 +124,15 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
             f"repository with `{INSTALL_COMMAND}`.",
             '```python\nimport numvalue\n\nmodel, tokenizer = numvalue.load("FOLDER_OR_HUB_ID")\n```',
         ]
-    (folder / "README.md").write_text("\n\n".join(lines) + "\n", encoding="utf-8")
+    with writing(folder / CARD_FILE) as file:
+        file.write("\n\n".join(lines) + "\n")
+
+
+def _facts(path: Path) -> dict[str, Any]:
+    with suppress(ValueError, FileNotFoundError):
+        if isinstance(facts := json.loads(path.read_text(encoding="utf-8")), dict):
+            return facts
+    raise NumValueError(f"{path} is missing or damaged. Restore it, or start anew with another --out.")
 
 
 def _digests(recipe: Recipe) -> dict[str, str]:

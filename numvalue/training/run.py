@@ -2,40 +2,38 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import (
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    PrinterCallback,
-    ProgressCallback,
-    TrainingArguments,
-    get_scheduler,
-    set_seed,
-)
-from transformers.integrations import get_reporting_integration_callbacks
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
 from numvalue.attach import load
+from numvalue.data import Example
 from numvalue.errors import NumValueError
-from numvalue.eval import report
-from numvalue.eval.rows import check_limits, encode, padding_id
-from numvalue.eval.runner import evaluate
-from numvalue.folders import next_free, unused
-from numvalue.training import record
+from numvalue.eval import processes, report
+from numvalue.eval.rows import Row, check_limits, encode, padding_id
+from numvalue.eval.runner import Questions, answer
+from numvalue.folders import next_free, reserved, unused
+from numvalue.training import checkpoints, record
+from numvalue.training.arguments import build_arguments, connect
+from numvalue.training.batches import data_seed, global_batch_size
 from numvalue.training.collator import Collator
 from numvalue.training.datasets import Splits, StreamedRows
+from numvalue.training.interrupts import Interrupts
 from numvalue.training.models import build_model, model_options
-from numvalue.training.progress import Reporter
+from numvalue.training.progress import Reporter, logged, write_log
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, load_recipe
+from numvalue.training.resume import Start, find_start
 from numvalue.training.trainer import RecipeTrainer
 
 logger = logging.getLogger(__name__)
+
+_IN_USE = "Choose another --out, or add --resume to go on with the run in it."
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,7 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     resume: bool = False,
 ) -> Run:
-    """Train, save and score.
+    """Train, save and score. Under a launcher, every process makes this call and gets the same run.
 
     Args:
         recipe: a built-in name, a YAML file or a dict. By default `nupa-quick`, or the resumed run's own.
@@ -63,149 +61,126 @@ def train(
         overrides: values by dotted key, such as `{"training.max_steps": 100}`.
         resume: go on from the last whole checkpoint in `out`.
     """
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise NumValueError("numvalue train runs in one process. Start it without torchrun or accelerate launch.")
-    if resume:
-        if out is None:
-            raise NumValueError("--resume needs the run's folder. Name it with --out.")
-        folder = Path(out)
-        settings = load_recipe(record.stored_recipe(folder) if recipe is None else recipe, overrides)
-    else:
-        recipe = DEFAULT_RECIPE if recipe is None else recipe
-        settings = load_recipe(recipe, overrides)
-        name = "run" if isinstance(recipe, Mapping) else Path(recipe).stem
-        remedy = "Choose another --out, or add --resume to go on with the run in it."
-        folder = next_free(Path("runs", name)) if out is None else unused(out, remedy)
+    settings = load_recipe(_source(recipe, out, resume), overrides)
+    connect(settings)
+    folder, begun = processes.on_main(lambda: _folder(recipe, out, resume))
+    interrupts = Interrupts(record.resume_command(folder, processes.count()))
 
     # Everything that can be refused comes before the first write.
-    splits = Splits.of(settings)
-    arguments = _arguments(settings, splits, folder)
-    checkpoint, step = None, 0
-    if resume:
-        record.check_same_run(folder, settings)
-        checkpoint, step = record.last_checkpoint(folder)
-        _check_resumable(folder, checkpoint, step, arguments)
-    set_seed(arguments.seed)
-    if checkpoint is None:
-        model, tokenizer = build_model(settings, splits.vocabulary_texts)
-    else:
-        model, tokenizer = load(checkpoint, **model_options(settings.backbone))
-    trainer, reporter = _trainer(model, tokenizer, splits, arguments)
-    try:
-        trainer.create_optimizer()
-        trainer.get_train_dataloader()
-    except (ValueError, ImportError) as error:
-        raise NumValueError(f"The recipe's training section needs mending: {' '.join(str(error).split())}") from None
-    record.start(folder, settings, arguments.seed)
+    with processes.together():
+        splits = Splits.of(settings)
+        arguments = build_arguments(settings, folder, evaluates=bool(splits.periodic))
+    start = processes.on_main(lambda: find_start(folder, settings, arguments) if begun else Start())
+    with processes.together():
+        set_seed(arguments.seed)
+        if start.weights is None:
+            model, tokenizer = build_model(settings, splits.vocabulary_texts)
+        else:
+            model, tokenizer = load(start.weights, **model_options(settings.backbone))
+        test = Questions.of(splits.test, tokenizer, model.config)
+        trainer = _trainer(model, tokenizer, splits, arguments, interrupts)
+        start.check(folder, trainer.last_step)
 
-    logger.info("Training %s parameters in %s, from step %d.", f"{model.num_parameters():,}", folder, step)
-    if not 0 < arguments.max_steps <= step:
-        with reporter.bar:
-            trainer.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint))
-        step = trainer.state.global_step
-    model.eval()
-    model.config.get_text_config().use_cache = True  # Trainer turns it off
-    model.save_pretrained(folder)  # not trainer.save_model, which adds a pickle
-    tokenizer.save_pretrained(folder)
+    with ExitStack() as stack:
+        stack.enter_context(interrupts.handled())
+        with processes.together():
+            if processes.is_main():
+                stack.enter_context(reserved(folder))
+                _begin(folder, settings, arguments.seed, start, begun)
+        logger.info("Training %s parameters in %s, from step %d.", f"{model.num_parameters():,}", folder, start.step)
+        if start.step < trainer.last_step:
+            model, step = _fit(trainer, start), trainer.state.global_step
+        else:
+            step = start.step
+            trainer.rotate(best := start.best(folder))
+            if arguments.load_best_model_at_end and best:
+                model = load(best, **model_options(settings.backbone))[0]
+            model.to(arguments.device)
+        model.eval()
+        vars(model.config).pop("use_cache", None)  # Trainer turns it off, even where only a nested config has it
+        model.config.get_text_config().use_cache = True
+        if start.weights != folder:
+            processes.on_main(lambda: record.save_model(folder, model, tokenizer))
+        interrupts.stop_deferring()
 
-    results = None
-    if splits.test:
-        logger.info("Answering the %d prompts of the test set.", len(splits.test))
-        results = evaluate(model, tokenizer, splits.test, batch_size=arguments.per_device_eval_batch_size)
-        results["seen_in_training"] = splits.seen
-        report.save(results, folder)
-    record.write_card(folder, settings, step, results)
+        results = None
+        if splits.test:
+            logger.info("Answering the %d prompts of the test set.", len(splits.test))
+            size = arguments.per_device_eval_batch_size
+            with trainer.accelerator.autocast():
+                results = answer(model, tokenizer, test, batch_size=size, progress=True, sharded=True)
+            results["seen_in_training"] = splits.seen
+            processes.on_main(lambda: report.save(results, folder))
+        processes.on_main(lambda: record.write_card(folder, settings, step, results))
     return Run(folder, model, tokenizer, results)
 
 
-def _arguments(recipe: Recipe, splits: Splits, folder: Path) -> TrainingArguments:
-    values = {
-        "logging_steps": 0.02,
-        "eval_strategy": "steps",
-        "eval_steps": 0.1,
-        "save_steps": 0.1,
-        "save_total_limit": 2,
-        "per_device_eval_batch_size": 64,
-        "dataloader_pin_memory": torch.cuda.is_available(),
-        "disable_tqdm": False,
-        "logging_nan_inf_filter": False,
-        **recipe.training.arguments,
-        "remove_unused_columns": False,
-    }
-    if not splits.periodic:
-        values["eval_strategy"] = "no"
-    if splits.train is None:
-        values["train_sampling_strategy"] = "sequential"
-    try:
-        arguments = TrainingArguments(output_dir=str(folder), **values)
-        _rehearse(arguments)
-    except (ValueError, TypeError, RuntimeError, ImportError) as error:
-        raise NumValueError(f"The recipe's training section needs mending: {error}") from None
-    return arguments
+def _source(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, resume: bool) -> RecipeSource:
+    if not resume:
+        return DEFAULT_RECIPE if recipe is None else recipe
+    if out is None:
+        raise NumValueError("--resume needs the run's folder. Name it with --out.")
+    return record.stored_recipe(Path(out)) if recipe is None else recipe
 
 
-def _rehearse(arguments: TrainingArguments) -> None:
-    """Try the settings that `Trainer` would check only once the run has begun."""
-    set_seed(arguments.seed)
-    optimizer = torch.optim.AdamW(
-        [torch.zeros(1, requires_grad=True)],
-        lr=arguments.learning_rate,
-        betas=(arguments.adam_beta1, arguments.adam_beta2),
-        eps=arguments.adam_epsilon,
-        weight_decay=arguments.weight_decay,
-    )
-    get_scheduler(arguments.lr_scheduler_type, optimizer, 0, max(arguments.max_steps, 1), arguments.lr_scheduler_kwargs)
-    for tracker in get_reporting_integration_callbacks(arguments.report_to):
-        tracker()
+def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, bool]:
+    """The run's folder, and whether the run has begun in it."""
+    if out is None:
+        name = "run" if isinstance(recipe, Mapping) else Path(recipe or DEFAULT_RECIPE).stem
+        return next_free(Path("runs", name)), False
+    if not resume:
+        return unused(out, _IN_USE), False
+    if not (begun := record.has_begun(Path(out))):
+        logger.warning("%s holds no run to resume, so the recipe starts there.", out)
+    return Path(out), begun
 
 
-def _check_resumable(folder: Path, checkpoint: Path | None, step: int, arguments: TrainingArguments) -> None:
-    if checkpoint is None and (folder / "config.json").exists():
-        raise NumValueError(
-            f"{folder} holds a finished model, but no checkpoint to go on from. "
-            "To train it further, name it as the backbone of a new run."
-        )
-    if checkpoint is not None and arguments.save_only_model:
-        raise NumValueError(
-            f"{folder} was saved with save_only_model, so its optimizer cannot go on. "
-            f"Name {checkpoint} as the backbone of a new run."
-        )
-    if 0 < arguments.max_steps < step:
-        raise NumValueError(f"{folder} has reached step {step} already. Make --max-steps at least that.")
+def _begin(folder: Path, recipe: Recipe, seed: int, start: Start, begun: bool) -> None:
+    if not begun:
+        unused(folder, _IN_USE)  # another run may have taken it while this one loaded
+    checkpoints.sweep(folder)
+    record.start(folder, recipe, seed)
+    write_log(folder, [entry for entry in logged(folder) if entry["step"] <= start.step])
+
+
+def _fit(trainer: RecipeTrainer, start: Start) -> PreTrainedModel:
+    if not processes.is_main():
+        return trainer.train_from(start.checkpoint)
+    reporter = Reporter(Path(trainer.args.output_dir), show_bar=not trainer.args.disable_tqdm)
+    trainer.add_callback(reporter)
+    with reporter.bar:
+        return trainer.train_from(start.checkpoint)
+
+
+def _rows(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: Any) -> list[Row]:
+    if getattr(config, "overflow", None) == "error":  # refused here, and not in one process's forward pass
+        check_limits(examples, config, completions=True)
+    return encode(examples, tokenizer, config)
 
 
 def _trainer(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, splits: Splits, arguments: TrainingArguments
-) -> tuple[RecipeTrainer, Reporter]:
-    rows = partial(encode, tokenizer=tokenizer, config=model.config)
-    check_limits([*(splits.train or ()), *splits.periodic], model.config, completions=True)
-    check_limits(splits.test, model.config, completions=False)
-    rows(splits.test)
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    splits: Splits,
+    arguments: TrainingArguments,
+    interrupts: Interrupts,
+) -> RecipeTrainer:
+    rows = partial(_rows, tokenizer=tokenizer, config=model.config)
     dataset: Any
     if splits.train is None:
-        dataset = StreamedRows(
-            splits,
-            rows,
-            seed=arguments.seed if arguments.data_seed is None else arguments.data_seed,
-            batch_size=arguments.train_batch_size,
-            batches=arguments.max_steps * arguments.gradient_accumulation_steps,
-        )
+        batches = arguments.max_steps * arguments.gradient_accumulation_steps
+        size = global_batch_size(arguments)
+        dataset = StreamedRows(splits, rows, seed=data_seed(arguments), batch_size=size, batches=batches)
     else:
         dataset = rows(splits.train)
-        if arguments.dataloader_drop_last and len(dataset) < arguments.train_batch_size:
-            raise NumValueError(f"dataloader_drop_last would drop all {len(dataset)} rows. Use a smaller batch.")
-    reporter = Reporter(Path(arguments.output_dir), show_bar=not arguments.disable_tqdm)
-    trainer = RecipeTrainer(
+    return RecipeTrainer(
         model=model,
         args=arguments,
         processing_class=tokenizer,
         data_collator=Collator(padding_id(tokenizer)),
         train_dataset=dataset,
-        eval_dataset=rows(splits.periodic) or None,
-        callbacks=[reporter],
-        periodic=splits.periodic,
+        shuffle=splits.train is not None and arguments.train_sampling_strategy == "random",
+        periodic=Questions(splits.periodic, rows(splits.periodic), fallback_count=0),
         muon=splits.recipe.training.muon,
+        interrupts=interrupts,
     )
-    trainer.remove_callback(ProgressCallback)
-    trainer.remove_callback(PrinterCallback)
-    return trainer, reporter

@@ -1,83 +1,153 @@
-"""`Trainer`, with each loss term in the logs, evaluation by generating, and Muon."""
+"""`Trainer`, with each loss term in the logs, evaluation by generating, Muon, and safe stops."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
+from torch.utils.data import DataLoader
+from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers.trainer_utils import EvalLoopOutput
 
-from numvalue.data import Example
-from numvalue.errors import NumValueError
+from numvalue.eval import processes
 from numvalue.eval.report import METRICS
-from numvalue.eval.runner import evaluate
-from numvalue.training.optimizer import MuonAdamW, split_parameters
+from numvalue.eval.runner import Questions, answer
+from numvalue.modeling.objective import IGNORE
+from numvalue.training import checkpoints
+from numvalue.training.batches import Batches, loader_options
+from numvalue.training.fsdp import WholeCopy
+from numvalue.training.interrupts import Interrupts
+from numvalue.training.optimizer import muon_optimizer
 from numvalue.training.recipe import Muon
+from numvalue.training.terms import Terms, check_weights
+
+
+class _OwnIntervals(TrainerCallback):
+    """A resumed run logs, evaluates and saves as its recipe says. `Trainer` would follow the checkpoint."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)
 
 
 class RecipeTrainer(Trainer):
     optimizer: torch.optim.Optimizer | None
 
-    def __init__(self, *, periodic: Sequence[Example], muon: Muon | None, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._periodic, self._muon = periodic, muon
-        self._terms: dict[str, Any] = defaultdict(float)  # sums since the last log, kept on the device
-        self._steps: set[int] = set()
-        self._fallback_count: Any = 0
+    def __init__(
+        self, *, shuffle: bool, periodic: Questions, muon: Muon | None, interrupts: Interrupts, **kwargs: Any
+    ) -> None:
+        super().__init__(eval_dataset=periodic.rows or None, **kwargs)
+        self.remove_callback(ProgressCallback)
+        self.remove_callback(PrinterCallback)
+        self.terms = Terms(scaled_gradients=self.accelerator.scaler is not None)
+        self.add_callback(self.terms)
+        self._periodic, self._muon, self._interrupts = periodic, muon, interrupts
+        self._whole = WholeCopy(self.model) if self.is_fsdp_enabled else None
+        self._batches = Batches(len(self.train_dataset), self.args, shuffle=shuffle, epoch=self._epoch)
+        self._epoch_steps = math.ceil(len(self._batches) / self.args.gradient_accumulation_steps)
+        self._first_step = self._saved_step = 0
+        # Trainer would rotate before the other processes have written their parts.
+        self._keep, self.args.save_total_limit = self.args.save_total_limit, None
+        for name in ("logging_steps", "eval_steps", "save_steps"):  # as a checkpoint has them, or resuming warns
+            if 0 < (share := getattr(self.args, name) or 0) < 1:
+                setattr(self.args, name, math.ceil(self.last_step * share))
+        self.add_callback(_OwnIntervals())
+
+    @property
+    def last_step(self) -> int:
+        steps: int = self.args.max_steps
+        return steps if steps > 0 else math.ceil(self.args.num_train_epochs * self._epoch_steps)
+
+    def train_from(self, checkpoint: checkpoints.Checkpoint | None) -> PreTrainedModel:
+        """Train to the last step, and return the whole model."""
+        self._first_step = self._saved_step = 0 if checkpoint is None else checkpoint.step
+        if not processes.is_main():
+            torch.manual_seed(self.args.seed + processes.rank())  # its own dropout
+        self.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint.path))
+        check_weights(self.model.parameters(), self.state.global_step)
+        return self.model if self._whole is None else self._whole.update(self.model).to(self.args.device)
+
+    def rotate(self, best: str | Path | None) -> None:
+        processes.on_main(lambda: checkpoints.rotate(Path(self.args.output_dir), self._keep, best))
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         if self._muon is not None and self.optimizer is None:
-            muon, settings, parts = self._muon, self.args, split_parameters(self.model)
-            groups: list[dict[str, Any]] = [  # Trainer logs the first one's rate
-                {"params": [weight for weight in parts["rest"] if weight.ndim < 2], "weight_decay": 0.0},
-                {"params": [weight for weight in parts["rest"] if weight.ndim >= 2]},
-                {"params": parts["embeddings"], "lr": muon.embedding_learning_rate or settings.learning_rate},
-                {
-                    "params": parts["matrices"],
-                    "lr": muon.learning_rate,
-                    "weight_decay": muon.weight_decay,
-                    "muon_momentum": muon.momentum,
-                },
-            ]
-            self.optimizer = MuonAdamW(
-                groups,
-                lr=settings.learning_rate,
-                betas=(settings.adam_beta1, settings.adam_beta2),
-                eps=settings.adam_epsilon,
-                weight_decay=settings.weight_decay,
-                foreach=True,
-            )
+            self.optimizer = muon_optimizer(self.model, self._muon, self.args)
         return super().create_optimizer(*args, **kwargs)
 
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        options = loader_options(self.args)
+        return DataLoader(self.train_dataset, batch_sampler=self._batches, collate_fn=self.data_collator, **options)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """Between two steps, where the last one is logged, evaluated and saved as in an unbroken run."""
+        if number := self._interrupts.agreed():
+            if self.args.save_only_model:  # this checkpoint must be one to go on from
+                self.args.save_only_model, self._saved_step = False, self._first_step
+            self._save_checkpoint(self.model_wrapped, None)
+            step = self.state.global_step
+            what = f"Stopped at step {step}, which is saved." if step else "Stopped before the first step."
+            raise self._interrupts.stopped(what, number)
+        with processes.together():
+            batches = list(islice(epoch_iterator, num_batches))
+        return super().get_batch_samples(iter(batches), num_batches, device)
+
     def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
+        labels, count = inputs["labels"], self.args.world_size
         loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
+        if count > 1:  # a backbone that takes its own mean gives NaN for an empty share
+            loss = loss.where((labels != IGNORE).any(), 0)
         if model.training:
-            self._steps.add(self.state.global_step)
-            for name, term in outputs.get("loss_terms", {}).items():
-                self._terms[f"loss_{name}"] += term.detach().sum()
+            weight = 1 if self.args.average_tokens_across_devices else 1 / count
+            terms = {f"loss_{name}": term * weight for name, term in outputs.get("loss_terms", {}).items()}
+            self.terms.add({"loss": loss, **terms})
             if "fallback_count" in outputs:
-                self._fallback_count += outputs["fallback_count"].sum()
+                self.terms.add({"fallback_count": outputs["fallback_count"]})
         return (loss, outputs) if return_outputs else loss
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
-            logs.update({name: float(total) / len(self._steps) for name, total in self._terms.items()})
-            if broken := [name for name, value in logs.items() if name.startswith("loss") and not math.isfinite(value)]:
-                raise NumValueError(
-                    f"Training diverged by step {self.state.global_step}: not finite are {', '.join(broken)}. "
-                    "Start again with a lower learning rate."
-                )
-            if self._fallback_count:
-                logs["fallback_count"] = int(self._fallback_count)
-            self._terms.clear()
-            self._steps.clear()
-            self._fallback_count = 0
-        super().log(logs, *args, **kwargs)
+            logs.update(self.terms.take())
+        with processes.together():
+            super().log(logs, *args, **kwargs)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().evaluation_loop(*args, **kwargs)
-        batch_size = self.args.per_device_eval_batch_size
-        results = evaluate(self.model, self.processing_class, self._periodic, batch_size=batch_size, progress=False)
-        output.metrics.update({f"eval_{name}": results[name] for name in METRICS})
-        return output
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """In place of `Trainer`'s loop, whose mean of the batches' means depends on the number of processes."""
+        size = self.args.per_device_eval_batch_size
+        if hasattr(self.optimizer, "eval"):  # a schedule-free one
+            self.optimizer.eval()  # type: ignore[union-attr]
+        with self._whole_model() as model, self.accelerator.autocast():
+            loss = self._loss_per_token(model.eval(), size)
+            results = answer(
+                model, self.processing_class, self._periodic, batch_size=size, progress=False, sharded=True
+            )
+        metrics = {"eval_loss": loss, **{f"eval_{name}": results[name] for name in METRICS}}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=results["items"])
+
+    def _whole_model(self) -> AbstractContextManager[PreTrainedModel]:
+        return nullcontext(self.model) if self._whole is None else self._whole.on_device(self.model, self.args.device)
+
+    @torch.no_grad()
+    def _loss_per_token(self, model: PreTrainedModel, size: int) -> float:
+        rows, total = self._periodic.rows, 0.0
+        with processes.together():
+            for start in range(0, len(rows), size)[processes.rank() :: processes.count()]:
+                batch = rows[start : start + size]
+                inputs = {name: tensor.to(self.args.device) for name, tensor in self.data_collator(batch).items()}
+                total += float(model(**inputs).loss) * sum(len(row.completion) for row in batch)
+        return sum(processes.gather(total)) / sum(len(row.completion) for row in rows)
+
+    def _epoch(self) -> int:
+        return int(self.state.global_step // self._epoch_steps)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        step, folder = self.state.global_step, Path(self.args.output_dir)
+        if step == self._saved_step:  # saving again would spoil a whole checkpoint for a while
+            return
+        check_weights(self.model.parameters(), step)
+        with checkpoints.saving(folder, step):
+            super()._save_checkpoint(model, trial)
+        self._saved_step = step
+        self.rotate(self.state.best_model_checkpoint)

@@ -1,7 +1,9 @@
+import tracemalloc
+
 import pytest
 
 from numvalue import NumValueError
-from numvalue.data import Example, read
+from numvalue.data import Example, nupa, read
 
 EXPECTED = [Example("price, in €:", "1.50"), Example("agent", "007"), Example("12", "1e3")]
 CSV = 'prompt,completion\n"price, in €:",1.50\nagent,007\n12,1e3\n'
@@ -72,6 +74,7 @@ def test_other_column_names_line_breaks_and_labels(read_file):
         ("a.csv", "question,answer\na,1\n", "line 1 is 'question,answer'.*prompt_column"),
         ("a.csv", "prompt,completion,Prompt\na,1,b\n", "two columns are named 'prompt'"),
         ("a.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8"),
+        ("a.jsonl", b"\n" * 10_000 + JSONL.encode("cp1252"), "line 10001: this is not UTF-8"),
         ("a.xlsx", "", "ends in .jsonl"),
         ("a.json", '{"add": {}}', "'add' is not a NUPA task"),
         (
@@ -84,6 +87,32 @@ def test_other_column_names_line_breaks_and_labels(read_file):
 def test_a_malformed_file_is_refused_with_the_place(read_file, name, content, message):
     with pytest.raises(NumValueError, match=f"{name}.*{message}"):
         read_file(name, content)
+
+
+@pytest.mark.parametrize("name", ["items.json", "items.jsonl"])
+def test_a_file_is_not_held_beside_its_examples(tmp_path, name):
+    items = (Example(f"{'1' * 2000} + {n} =", " 1", task=ADD, length=n % 50) for n in range(2000))
+    nupa.write(items, tmp_path / name)
+
+    tracemalloc.start()
+    try:
+        examples = read(tmp_path / name)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+    assert len(examples) == 2000
+    assert peak < 2.3 * (tmp_path / name).stat().st_size
+
+
+def test_a_write_that_fails_leaves_no_file(tmp_path):
+    def items():
+        yield Example("1 + 1 =", " 2")
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        nupa.write(items(), tmp_path / "items.jsonl")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_missing_file_is_named(tmp_path):

@@ -86,8 +86,21 @@ def test_the_data_can_be_narrowed_and_short_seen_prompts_are_flagged(make_model,
     assert [(each["task"], each["length"]) for each in results["predictions"]] == [(MAX, 2)] * 2
     assert results["items_offered"] == 18
     assert "2 items of length 1 or 2 lie in NUPA's training split" in caplog.text
-    with pytest.raises(NumValueError, match="None of the 18"):
+    with pytest.raises(NumValueError, match="None of the 18 examples has a length of 9 or more: theirs are 1 to 3"):
         numvalue.evaluate(model, tokenizer, data, min_length=9)
+    with pytest.raises(NumValueError, match=f"has the task add. Name one of theirs, such as '{MAX}'"):
+        numvalue.evaluate(model, tokenizer, data, tasks="add")
+
+
+def test_data_of_the_wrong_type_is_named(make_model, tokenizer):
+    model = make_model()
+
+    with pytest.raises(NumValueError, match=r"data\[1\] is of type dict, not an Example"):
+        numvalue.evaluate(model, tokenizer, [SUMS[0], {"prompt": "1 + 1 =", "completion": " 2"}])
+    with pytest.raises(NumValueError, match="completion must be a string, not of type int"):
+        numvalue.evaluate(model, tokenizer, [Example("1 + 1 =", 2)])
+    with pytest.raises(NumValueError, match="prompt must be a string, not of type float"):
+        numvalue.complete(model, tokenizer, [1.5])
 
 
 def test_the_official_buckets_and_levels():

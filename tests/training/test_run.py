@@ -9,6 +9,8 @@ from torch.testing import assert_close
 import numvalue
 from numvalue import NumValueError
 from numvalue.data import nupa
+from numvalue.eval.rows import encode
+from numvalue.training.collator import Collator
 from numvalue.training.datasets import Splits, StreamedRows
 from numvalue.training.recipe_files import load_recipe
 
@@ -171,6 +173,19 @@ def test_a_run_that_cannot_learn_saves_no_model(tiny_recipe, table, tmp_path, se
     with pytest.raises(NumValueError, match=message):
         numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"data.file": table})
     assert not (tmp_path / "run/model.safetensors").exists()
+
+
+def test_overrides_are_a_dict(tiny_recipe):
+    with pytest.raises(NumValueError, match="overrides must be a dict"):
+        numvalue.train(tiny_recipe, overrides=["training.max_steps=2"])
+
+
+def test_eval_loss_is_the_mean_over_all_tokens(tiny_recipe, tmp_path):
+    run = numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"training.per_device_eval_batch_size": 3})
+
+    rows = encode(Splits.of(load_recipe(tiny_recipe)).periodic, run.tokenizer, run.model.config)
+    logged = [entry["eval_loss"] for entry in log(run.folder) if "eval_loss" in entry]
+    assert logged[-1] == pytest.approx(run.model(**Collator(0)(rows)).loss.item(), rel=1e-5)
 
 
 def test_a_run_without_its_optimizer_is_not_resumed(tiny_recipe, tmp_path):
