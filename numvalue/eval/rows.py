@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from numvalue.data.example import Example
 from numvalue.errors import NumValueError, shorten
@@ -57,8 +57,15 @@ def encode(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, conf
 def _ids(texts: list[str], tokenizer: PreTrainedTokenizerBase, *, special: bool) -> list[list[int]]:
     """Each distinct text is tokenized once: short answers recur."""
     distinct = list(dict.fromkeys(texts))
-    encoded = tokenizer(distinct, add_special_tokens=special, return_attention_mask=False, verbose=False)
-    ids = dict(zip(distinct, encoded["input_ids"], strict=True))
+    options = {"add_special_tokens": special, "return_attention_mask": False, "verbose": False}
+    if type(tokenizer) is PreTrainedTokenizerFast:  # it adds nothing to its backend, which can skip the offsets
+        tokenizer(distinct[:1], **options)  # turns off the backend's padding and truncation
+        encoded = [
+            each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(distinct, add_special_tokens=special)
+        ]
+    else:
+        encoded = tokenizer(distinct, **options)["input_ids"]
+    ids = dict(zip(distinct, encoded, strict=True))
     return [ids[text] for text in texts]
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from rich.console import Console
+from transformers import PreTrainedConfig
 
 import numvalue
 from numvalue import NumValueError
@@ -53,6 +54,18 @@ def test_a_prompts_last_space_moves_to_the_completion(make_model, tokenizer):
 
     assert spaced == clean
     assert tokenizer.decode(spaced.completion) == "<num> 12<eos>"
+
+
+def test_rows_have_the_tokenizers_own_ids_whatever_it_was_last_asked(tokenizer):
+    examples = nupa.generate(per_length=1, max_length=3)
+    tokenizer(["1", "1 + 2"], padding=True, truncation=True, max_length=3)
+
+    rows = encode(examples, tokenizer, PreTrainedConfig())
+
+    assert rows == [
+        (tokenizer.encode(each.prompt), [*tokenizer.encode(each.completion), tokenizer.eos_token_id])
+        for each in examples
+    ]
 
 
 def test_predictions_do_not_depend_on_the_batch_even_near_the_context(make_backbone, base_tokenizer):
