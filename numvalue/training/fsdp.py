@@ -44,7 +44,8 @@ class WholeCopy:
     """
 
     def __init__(self, model: PreTrainedModel) -> None:
-        self._twin = copy.deepcopy(model).cpu().eval()
+        shared = (model.config, model.config.get_text_config(), model.generation_config)  # Trainer still edits them
+        self._twin = copy.deepcopy(model, {id(each): each for each in shared}).cpu().eval()
 
     @torch.no_grad()
     def update(self, sharded: Any) -> PreTrainedModel:
