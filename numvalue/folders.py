@@ -1,20 +1,31 @@
-"""Output folders. One that is in use is never written to."""
+"""Output folders. One that is in use is never written to, and a file appears whole or not at all."""
 
 import json
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from numvalue.errors import NumValueError
+
+PARTIAL = ".partial-"  #: starts the name of what is being written or deleted. Only a kill leaves one behind.
 
 
 def unused(folder: str | os.PathLike[str], remedy: str = "Choose another --out.") -> Path:
     """`folder`, if it is empty or not there yet."""
     folder = Path(folder)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if in_use(folder):
         raise NumValueError(f"{folder} is in use, and nothing in it was changed. {remedy}")
     return folder
+
+
+def in_use(folder: Path) -> bool:
+    if not folder.is_dir():
+        return folder.exists()
+    return any(not path.name.startswith(PARTIAL) for path in folder.iterdir())
 
 
 def next_free(folder: Path) -> Path:
@@ -23,5 +34,47 @@ def next_free(folder: Path) -> Path:
     return next(name for name in names if not name.exists())
 
 
+@contextmanager
+def reserved(folder: Path) -> Iterator[None]:
+    """Make `folder`, and keep other runs out of it, where the file system has locks. A kill frees it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise NumValueError(
+                    f"Another process is still training in {folder}. End it first, or choose another --out."
+                ) from None
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.flock(handle, fcntl.LOCK_UN)  # forked data workers would hold it on
+        os.close(handle)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(PARTIAL + path.name)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` once it is whole."""
+    draft = partial_path(path)
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    with writing(path) as file:
+        file.write(json.dumps(content, indent=2) + "\n")

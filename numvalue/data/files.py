@@ -22,6 +22,10 @@ _DELIMITERS = ",;\t|"
 _OTHER_NAMES = "If yours have other names, set prompt_column and completion_column."
 
 
+class MissingColumn(NumValueError):
+    """The file has other column names than those asked for."""
+
+
 def read(
     path: str | os.PathLike[str], *, prompt_column: str = "prompt", completion_column: str = "completion"
 ) -> list[Example]:
@@ -35,11 +39,10 @@ def read(
     suffix = path.suffix.lower()
     if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
         raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
-    text = read_text(path)
     if suffix != ".json":
-        records = _table(text, path, columns) if suffix in (".csv", ".tsv") else _lines(text, path)
+        records = _table(read_text(path), path, columns) if suffix in (".csv", ".tsv") else _lines(path)
         examples = [_example(record, origin, columns) for origin, record in records]
-    elif isinstance(content := _parse(text, path, 1), dict):
+    elif isinstance(content := _parse(read_text(path), path, 1), dict):
         examples = list(from_layout(content, path))
     else:
         listed = content if isinstance(content, list) else [content]
@@ -78,10 +81,15 @@ def _parse(text: str, path: Path, line: int) -> Any:
         ) from None
 
 
-def _lines(text: str, path: Path) -> Records:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"{path}, line {number}", _parse(line, path, number)
+def _lines(path: Path) -> Records:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield f"{path}, line {number}", _parse(line.removesuffix("\n"), path, number)
+    except (OSError, UnicodeDecodeError):
+        read_text(path)  # which names the fault and its line
+        raise
 
 
 def _key(name: str) -> str:
@@ -101,7 +109,7 @@ def _table(text: str, path: Path, columns: tuple[str, str]) -> Records:
     above, delimiter, header = next(headers, (0, "", []))
     if not header:
         first = shorten(lines[0].strip() if lines else "", 80)
-        raise NumValueError(
+        raise MissingColumn(
             f"{path}: no header names the columns {columns[0]!r} and {columns[1]!r}; line 1 is {first}. {_OTHER_NAMES}"
         )
     if "".join(lines[:above]).strip(f"{delimiter} \n"):
@@ -137,7 +145,7 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
     texts = []
     for column in columns:
         if _key(column) not in fields:
-            raise NumValueError(
+            raise MissingColumn(
                 f"{origin}: there is no {column!r}, only {', '.join(map(repr, record))}. {_OTHER_NAMES}"
             )
         value = record.get(column, fields[_key(column)])

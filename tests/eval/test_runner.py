@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 from rich.console import Console
+from transformers import PreTrainedConfig
 
 import numvalue
 from numvalue import NumValueError
@@ -55,6 +56,18 @@ def test_a_prompts_last_space_moves_to_the_completion(make_model, tokenizer):
     assert tokenizer.decode(spaced.completion) == "<num> 12<eos>"
 
 
+def test_rows_have_the_tokenizers_own_ids_whatever_it_was_last_asked(tokenizer):
+    examples = nupa.generate(per_length=1, max_length=3)
+    tokenizer(["1", "1 + 2"], padding=True, truncation=True, max_length=3)
+
+    rows = encode(examples, tokenizer, PreTrainedConfig())
+
+    assert rows == [
+        (tokenizer.encode(each.prompt), [*tokenizer.encode(each.completion), tokenizer.eos_token_id])
+        for each in examples
+    ]
+
+
 def test_predictions_do_not_depend_on_the_batch_even_near_the_context(make_backbone, base_tokenizer):
     plain = make_backbone("gpt2", max_position_embeddings=40)
     examples = [Example("x" * width, "1" * digits) for width, digits in [(35, 1), (2, 12), (20, 3), (3, 1)]]
@@ -86,8 +99,21 @@ def test_the_data_can_be_narrowed_and_short_seen_prompts_are_flagged(make_model,
     assert [(each["task"], each["length"]) for each in results["predictions"]] == [(MAX, 2)] * 2
     assert results["items_offered"] == 18
     assert "2 items of length 1 or 2 lie in NUPA's training split" in caplog.text
-    with pytest.raises(NumValueError, match="None of the 18"):
+    with pytest.raises(NumValueError, match="None of the 18 examples has a length of 9 or more: theirs are 1 to 3"):
         numvalue.evaluate(model, tokenizer, data, min_length=9)
+    with pytest.raises(NumValueError, match=f"has the task add. Name one of theirs, such as '{MAX}'"):
+        numvalue.evaluate(model, tokenizer, data, tasks="add")
+
+
+def test_data_of_the_wrong_type_is_named(make_model, tokenizer):
+    model = make_model()
+
+    with pytest.raises(NumValueError, match=r"data\[1\] is of type dict, not an Example"):
+        numvalue.evaluate(model, tokenizer, [SUMS[0], {"prompt": "1 + 1 =", "completion": " 2"}])
+    with pytest.raises(NumValueError, match="completion must be a string, not of type int"):
+        numvalue.evaluate(model, tokenizer, [Example("1 + 1 =", 2)])
+    with pytest.raises(NumValueError, match="prompt must be a string, not of type float"):
+        numvalue.complete(model, tokenizer, [1.5])
 
 
 def test_the_official_buckets_and_levels():
