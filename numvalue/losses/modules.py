@@ -39,8 +39,10 @@ class Combined(Composite):
         weights: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
     ) -> Tensor:
-        targets = Targets(labels, shift=self.shift, weights=weights, total=num_items_in_batch)
-        batch = self.read(logits, targets, cross_entropy=True)
+        return self.of(logits, Targets(labels, shift=self.shift, weights=weights, total=num_items_in_batch))
+
+    def of(self, logits: Tensor, targets: Targets, *, selected: bool = False) -> Tensor:
+        batch = self.read(logits, targets, cross_entropy=True, selected=selected)
         main, added = self.cross_entropy(batch), self.added(batch)
         self.loss_terms = {name: term.detach().clone() for name, term in {"cross_entropy": main, **added}.items()}
         return main + self.weigh(added, main, targets) if self.training else main

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from numvalue.errors import NumValueError
+from numvalue.losses.targets import Targets
 
 
 class Pass(NamedTuple):
@@ -32,15 +33,17 @@ def no_logits(states: Tensor) -> Tensor:
 
 
 @torch.compiler.disable(recursive=False)
-def run_backbone(backbone: Any, request: Request) -> Pass:
-    """Both ends work by hooks.
+def run_backbone(backbone: Any, request: Request, wrapped: Any = None) -> Pass:
+    """Both ends work by hooks. `wrapped`, such as the backbone inside DDP, is called in its place.
 
     `inputs_embeds` would skip what some backbones do to their embeddings, and calling the output layer ourselves
     would skip their scaling and capping of logits.
     """
     hooks = _Hooks(backbone, request)
     try:
-        output = backbone(input_ids=request.input_ids, **{**request.inputs, "return_dict": True})
+        output = (backbone if wrapped is None else wrapped)(
+            input_ids=request.input_ids, **{**request.inputs, "return_dict": True}
+        )
     finally:
         hooks.remove()
     if not hooks.injected or len(hooks.states) != 1 or hooks.states[0].shape[:-1] != request.input_ids.shape:
@@ -82,6 +85,13 @@ class _Hooks:
             return None
         self.states.append(args[0])
         return (self.request.select(args[0]), *args[1:])
+
+
+def router_loss(backbone: Any, output: Any, targets: Targets) -> Tensor | None:
+    """What a mixture of experts adds to its own loss under `output_router_logits`, as this micro-batch's share."""
+    if not isinstance(loss := output.get("aux_loss"), Tensor):
+        return None
+    return targets.share(getattr(backbone.config.get_text_config(), "router_aux_loss_coef", 0.0) * loss * len(targets))
 
 
 def states_before(states: Tensor, attention_mask: Tensor | None, rows: Tensor, columns: Tensor) -> Tensor:

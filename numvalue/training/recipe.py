@@ -196,7 +196,7 @@ class Recipe(Section):
         if self.data.file is None and arguments.get("max_steps", 0) < 1:
             raise ValueError("the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file")
         if self.method.name == "numvalue" and arguments.get("label_smoothing_factor"):
-            raise ValueError("with training.label_smoothing_factor, Trainer would drop L_emb and L_rec. Remove it")
+            raise ValueError("training.label_smoothing_factor is for method.name plain only. Remove it")
         if arguments.get("label_smoothing_factor") and (self.method.losses or self.method.cross_entropy):
             raise ValueError("label_smoothing_factor cannot join method.losses or method.cross_entropy. Remove it")
         return self

@@ -25,6 +25,7 @@ from numvalue.training.collator import Collator
 from numvalue.training.datasets import Splits, StreamedRows
 from numvalue.training.interrupts import Interrupts
 from numvalue.training.models import build_model, model_options
+from numvalue.training.objectives import build_objective
 from numvalue.training.progress import Reporter, logged, write_log
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, load_recipe
@@ -175,6 +176,7 @@ def _trainer(
         dataset = rows(splits.train)
     return RecipeTrainer(
         model=model,
+        objective=build_objective(model, tokenizer, splits.recipe.method, arguments.label_smoothing_factor),
         args=arguments,
         processing_class=tokenizer,
         data_collator=Collator(padding_id(tokenizer)),

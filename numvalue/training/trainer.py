@@ -15,11 +15,11 @@ from transformers.trainer_utils import EvalLoopOutput
 from numvalue.eval import processes
 from numvalue.eval.report import METRICS
 from numvalue.eval.runner import Questions, answer
-from numvalue.modeling.objective import IGNORE
 from numvalue.training import checkpoints
 from numvalue.training.batches import Batches, loader_options
 from numvalue.training.fsdp import WholeCopy
 from numvalue.training.interrupts import Interrupts
+from numvalue.training.objectives import Objective
 from numvalue.training.optimizer import muon_optimizer
 from numvalue.training.recipe import Muon
 from numvalue.training.terms import Terms, check_weights
@@ -36,9 +36,18 @@ class RecipeTrainer(Trainer):
     optimizer: torch.optim.Optimizer | None
 
     def __init__(
-        self, *, shuffle: bool, periodic: Questions, muon: Muon | None, interrupts: Interrupts, **kwargs: Any
+        self,
+        *,
+        objective: Objective,
+        shuffle: bool,
+        periodic: Questions,
+        muon: Muon | None,
+        interrupts: Interrupts,
+        **kwargs: Any,
     ) -> None:
-        super().__init__(eval_dataset=periodic.rows or None, **kwargs)
+        super().__init__(eval_dataset=periodic.rows or None, callbacks=list(objective.callbacks), **kwargs)
+        self.objective = objective
+        self.model_accepts_loss_kwargs = True  # so that Trainer counts a step's labels, whatever the backbone takes
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
         self.terms = Terms(scaled_gradients=self.accelerator.scaler is not None)
@@ -90,22 +99,20 @@ class RecipeTrainer(Trainer):
             step = self.state.global_step
             what = f"Stopped at step {step}, which is saved." if step else "Stopped before the first step."
             raise self._interrupts.stopped(what, number)
+        self.objective.share_buffers()
         with processes.together():
             batches = list(islice(epoch_iterator, num_batches))
         return super().get_batch_samples(iter(batches), num_batches, device)
 
-    def compute_loss(self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, **kwargs: Any) -> Any:
-        labels, count = inputs["labels"], self.args.world_size
-        loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
-        if count > 1:  # a backbone that takes its own mean gives NaN for an empty share
-            loss = loss.where((labels != IGNORE).any(), 0)
-        if model.training:
-            weight = 1 if self.args.average_tokens_across_devices else 1 / count
-            terms = {f"loss_{name}": term * weight for name, term in outputs.get("loss_terms", {}).items()}
-            self.terms.add({"loss": loss, **terms})
-            if "fallback_count" in outputs:
-                self.terms.add({"fallback_count": outputs["fallback_count"]})
-        return (loss, outputs) if return_outputs else loss
+    def compute_loss(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        output = self.objective(self.model, model, inputs, num_items_in_batch)
+        count, across = self.args.world_size, self.args.average_tokens_across_devices
+        terms = {f"loss_{name}": term if across else term / count for name, term in output["loss_terms"].items()}
+        self.terms.add({"loss": output["loss"], **terms})
+        if "fallback_count" in output:
+            self.terms.add({"fallback_count": output["fallback_count"]})
+        loss: torch.Tensor = output["loss"]
+        return loss * count if across else loss  # the processes' gradients are averaged, and these shares must add up
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
@@ -136,7 +143,7 @@ class RecipeTrainer(Trainer):
             for start in range(0, len(rows), size)[processes.rank() :: processes.count()]:
                 batch = rows[start : start + size]
                 inputs = {name: tensor.to(self.args.device) for name, tensor in self.data_collator(batch).items()}
-                total += float(model(**inputs).loss) * sum(len(row.completion) for row in batch)
+                total += float(self.objective(model, model, inputs, torch.tensor(1))["loss"])
         return sum(processes.gather(total)) / sum(len(row.completion) for row in rows)
 
     def _epoch(self) -> int:
