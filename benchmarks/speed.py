@@ -16,7 +16,8 @@ from workloads import decoding_job, fresh_llama, sums, training_batch, training_
 import numvalue
 
 ENCODERS = ("mlp", "gru")
-COLUMNS = ("Floor", "Step", "Step, `loss_only`", "Step, two full passes", "Peak memory", "`generate()`")
+BATCHES = {"16 of 55 + 8": [55] * 16, "64 of 55 + 8": [55] * 64, "16 of 25 to 85, + 8": range(25, 86, 4)}
+COLUMNS = ("Floor", "Rerun alone", "Step", "Step, `loss_only`", "Step, two full passes", "Peak memory", "`generate()`")
 
 
 def compare(name, model, tokenizer, pairs, new_tokens, rounds):
@@ -28,16 +29,21 @@ def compare(name, model, tokenizer, pairs, new_tokens, rounds):
         model.config.second_pass = "auto"
 
     jobs = {"bare": training_job(bare, batch), "ours": training_job(model, batch)}
+    jobs["ours"]()
+    rerun = model.last_second_pass.tokens
+    # The bare backbone on as many tokens as are rerun: a small call costs more than its share.
+    window = batch["input_ids"][:, : rerun // len(batch["input_ids"])]
     jobs.update(loss_only=training_job(model, batch, loss_only=True), full=full)
+    jobs.update(rerun=training_job(bare, {"input_ids": window, "labels": window}))
     seconds = least_seconds(jobs, rounds)
     memory = peak_bytes(jobs["ours"], model) / peak_bytes(jobs["bare"], bare)
-    floor = 1 + model.last_second_pass.tokens / batch["input_ids"].numel()
+    floors = 1 + rerun / batch["input_ids"].numel(), 1 + seconds["rerun"] / seconds["bare"]
     both = {"bare": bare, "ours": model}
     decoding = least_seconds(
         {key: decoding_job(each, tokenizer, pairs, new_tokens) for key, each in both.items()}, rounds
     )
     steps = (seconds[key] / seconds["bare"] for key in ("ours", "loss_only", "full"))
-    row(name, model.config.encoder, floor, *steps, memory, decoding["ours"] / decoding["bare"])
+    row(name, model.config.encoder, *floors, *steps, memory, decoding["ours"] / decoding["bare"])
 
 
 def tokenizing(name, pairs, rounds):
@@ -63,14 +69,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for --gsm8k")
-    parser.add_argument("--rounds", type=int, help="40, or 5 with --gsm8k")
+    parser.add_argument("--rounds", type=int, help="by default 25, 10 for the large batch, and 5 with --gsm8k")
     arguments = parser.parse_args()
     prepare()
     table("Rows", "Encoder", *COLUMNS)
     if arguments.gsm8k is None:
-        for name, lengths in {"16 of 55 + 8 tokens": [55] * 16, "16 of 25 to 85 + 8": range(25, 86, 4)}.items():
+        for name, lengths in BATCHES.items():
             for encoder in ENCODERS:
-                compare(name, *fresh_llama(encoder), sums(lengths), 8, arguments.rounds or 40)
+                compare(name, *fresh_llama(encoder), sums(lengths), 8, arguments.rounds or max(400 // len(lengths), 10))
         return
     records = map(json.loads, arguments.gsm8k.read_text(encoding="utf-8").splitlines()[:1000])
     pairs = [(record["question"], f"\n{record['answer']}") for record in records]

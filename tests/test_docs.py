@@ -14,7 +14,7 @@ def blocks(page, language):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/losses.md"])
 def test_a_pages_python_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 

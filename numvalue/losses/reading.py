@@ -6,6 +6,7 @@ That, not the arithmetic on ten digits, is what a digit loss costs.
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
@@ -18,6 +19,13 @@ def read_logits(logits: Tensor, places: Tensor, tokens: Tensor, normalised: Tens
     True, or at the ascending places that it lists. If it is False, the log-probabilities mean nothing.
     """
     return _Read.apply(logits, places, tokens, normalised)
+
+
+def _zeros(shape: torch.Size, like: Tensor) -> Tensor:
+    """On the CPU, numpy's `calloc` takes about half the time of torch's fill."""
+    if like.is_cpu and like.dtype == torch.float32 and not torch.compiler.is_compiling():
+        return torch.from_numpy(np.zeros(shape, np.float32))
+    return like.new_zeros(shape)
 
 
 class _Read(torch.autograd.Function):
@@ -52,14 +60,14 @@ class _Read(torch.autograd.Function):
         places, tokens, subset, owners, probabilities = ctx.saved_tensors
         # No view is returned, so that autograd can add other gradients of the logits in place.
         if probabilities is None:
-            gradient = of_logits.new_zeros(ctx.shape)
+            gradient = _zeros(ctx.shape, of_logits)
         else:
             of_logits = of_logits + of_logs
             scale = of_logs.new_zeros(len(probabilities)).index_add_(0, owners, -of_logs)[:, None]
             if subset is None:
                 gradient = probabilities.view(ctx.shape) * scale.view(*ctx.shape[:2], 1)
             else:
-                gradient = of_logits.new_zeros(ctx.shape)
+                gradient = _zeros(ctx.shape, of_logits)
                 gradient.flatten(0, 1).index_add_(0, subset, probabilities * scale)
         gradient.view(-1).index_add_(0, places * ctx.shape[2] + tokens, of_logits)
         return gradient, None, None, None

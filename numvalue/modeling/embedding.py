@@ -13,7 +13,7 @@ from numvalue.modeling.backbone import spread
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.places import PLACE_COUNT
-from numvalue.modeling.values import NumberDigits, Numbers, past_limit
+from numvalue.modeling.values import NumberDigits, Numbers, past_limits
 from numvalue.numerals import Numeral
 
 logger = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ class ValueEmbedding(nn.Module):
         A value past the limits is refused, with its row among `rows` (N,), unless the config allows the
         fallback or `excused` (N,) is set for it.
         """
-        problems = {value: past_limit(value, self.config) for value in dict.fromkeys(values) if value}
+        problems = past_limits(filter(None, values), self.config)
         distinct = [value for value, problem in problems.items() if problem is None]
         fallback_count = 0
         if len(distinct) < len(problems):

@@ -102,6 +102,8 @@ def _replay(
     vectors, emitted = model._given_vectors(
         input_ids[:, :prompt], None if mask is None else mask[:, :prompt], given_mask
     )
+    if prompt == input_ids.shape[1] and not emitted.any():
+        return vectors
     vectors = F.pad(vectors, (0, 0, 0, input_ids.shape[1] - prompt))
     emitted = torch.cat([emitted, input_ids[:, prompt:] == model.config.num_token_id], 1)
     order = emitted.cumsum(1) * emitted

@@ -1,6 +1,6 @@
 """From token ids to the numbers that they spell, and from numbers to digit tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -107,6 +107,15 @@ def read_numbers(
         unpadded = token_of_byte - token_of_byte // width
         places = torch.from_numpy(digit_places(text, matches, unpadded)).to(input_ids.device)
     return Numbers(rows, starts, ends, has_value.bool(), values, places)
+
+
+def past_limits(values: Iterable[Numeral], config: NumValueConfig) -> dict[Numeral, str | None]:
+    """`past_limit` of each. A short number needs no closer look."""
+    least = min(filter(None, (config.max_digits, config.max_integer_digits, config.max_fraction_digits)))
+    return {
+        value: past_limit(value, config) if len(value.whole + value.fraction + value.exponent) > least else None
+        for value in values
+    }
 
 
 def past_limit(value: Numeral, config: NumValueConfig) -> str | None:

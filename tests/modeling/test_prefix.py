@@ -126,3 +126,18 @@ def test_the_first_logits_are_gone_before_the_second_are_built(make_model, encod
     model(**{**batch, "labels": batch["input_ids"]})
 
     assert alive == [False]
+
+
+def test_a_compiled_model_equals_the_eager_one_and_is_not_compiled_for_each_batch(make_model, encode):
+    model, graphs = make_model(losses={"ntl_was": 1}).train(), []
+    compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
+    counts = []
+    for extra in range(5):
+        batch = encode(*((prompt + " 1" * extra, answer + "0" * extra) for prompt, answer in ROWS))
+        losses = [each(**batch).loss for each in (compiled, model)]
+        counts.append(len(graphs))
+
+        assert_close(*((loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses))
+    torch.compiler.reset()
+
+    assert counts[0] > 0 and counts[2] == counts[-1]

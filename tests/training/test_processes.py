@@ -152,10 +152,11 @@ def test_a_mistake_ends_every_process_with_one_message(launch, arguments, before
 
 
 @pytest.mark.usefixtures("words")
-def test_fsdp_with_muon_equals_one_process_and_resumes(launch):
-    plain = ["tiny.yaml", "--set", "method.name=plain"]
-    sharded = [*plain, *HALF, "--set", "training.fsdp=true"]
-    launch("train", *plain, "--out", "one")
+@pytest.mark.parametrize("setting", ["method.name=plain", "method.encoder=gru"])
+def test_fsdp_with_muon_equals_one_process_and_resumes(launch, setting):
+    whole = ["tiny.yaml", "--set", setting]
+    sharded = [*whole, *HALF, "--set", "training.fsdp=true"]
+    launch("train", *whole, "--out", "one")
 
     stop = "shard_on_the_cpu(); signal_during(4, signal.SIGTERM)"
     launch("train", *sharded, "--out", "two", processes=2, before=stop, status=143)
