@@ -52,7 +52,7 @@ def step(model, batch, second_pass="auto", call=None, **options):
     """The loss, and all gradients as one vector."""
     model.config.second_pass = second_pass
     model.train().zero_grad()
-    loss = (call or model)(**batch, **options).loss
+    loss = (model if call is None else call)(**batch, **options).loss
     loss.backward()
     return loss.detach(), torch.cat([weight.grad.flatten() for weight in model.parameters()])
 

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from safetensors import SafetensorError
 from transformers import (
     AutoModelForCausalLM,
@@ -19,14 +18,13 @@ from transformers import (
 
 from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite, CrossEntropy, Losses
-from numvalue.modeling.backbone import Request, no_logits, run_backbone
+from numvalue.modeling import start
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import NUM_TOKEN
 from numvalue.tokenization import digits
-from numvalue.tokenization.spelling import SINGLE_DIGIT
 from numvalue.tokenization.tokenizer import add_number_rule
 
 logger = logging.getLogger(__name__)
@@ -37,6 +35,7 @@ _FIXED_OPTIONS = (
     "encoder_size",
     "encoder_options",
     "place_values",
+    "gentle_start",
     "split_digits",
     "max_integer_digits",
     "max_fraction_digits",
@@ -51,7 +50,6 @@ _HUB_OPTIONS = (
     "token",
     "trust_remote_code",
 )
-_RMS_SAMPLE = 4096  # tokens whose embeddings are measured
 
 
 def attach(
@@ -62,6 +60,7 @@ def attach(
     encoder_size: int = 128,
     encoder_options: dict[str, Any] | None = None,
     place_values: bool = False,
+    gentle_start: bool | None = None,
     emb_weight: float = 1.0,
     proj_weight: float = 1.0,
     rec_weight: float = 1.0,
@@ -114,8 +113,8 @@ def attach(
     if objective.choices:
         objective.use(tokenizer)
     num_token_id = tokenizer.convert_tokens_to_ids(NUM_TOKEN)
-    measured = _measure(backbone, num_token_id)
-    _add_row(backbone, num_token_id, spellings)
+    measured = start.measure(backbone, num_token_id)
+    start.add_row(backbone, num_token_id, _openers(tokenizer, num_token_id))
     table = spelling_table(spellings)
     config = NumValueConfig(
         text_config=backbone.config,
@@ -126,6 +125,8 @@ def attach(
     )
     model = NumValueForCausalLM(config, backbone)
     model.spellings.copy_(table)
+    if backbone.name_or_path if gentle_start is None else gentle_start:
+        start.start_gently(model, tokenizer.encode("about about", add_special_tokens=False)[-1])
     model.generation_config = backbone.generation_config
     ends = model.generation_config.eos_token_id
     if tokenizer.eos_token_id not in (None, *(ends if isinstance(ends, list) else [ends])):
@@ -205,36 +206,8 @@ def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBas
         )
 
 
-@torch.no_grad()
-def _measure(backbone: PreTrainedModel, tokens: int) -> dict[str, Any]:
-    """The sizes that our parts must fit, read from what the backbone computes: some scale their embeddings."""
-    embedding = backbone.get_input_embeddings()
-    ids = torch.arange(0, tokens, max(1, tokens // _RMS_SAMPLE), device=embedding.weight.device)[None]
-    vectors = embedding(ids)
-    states = run_backbone(backbone, Request(ids[:, -2:], -1, vectors[:, -2:], no_logits, {"use_cache": False})).states
-    return {
-        "embedding_size": vectors.shape[-1],
-        "embedding_rms": vectors.float().square().mean(-1).sqrt().mean().item(),
-        "state_size": states.shape[-1],
-    }
-
-
-@torch.no_grad()
-def _add_row(backbone: PreTrainedModel, token_id: int, spellings: list[bytes]) -> None:
-    """Give `<num>` the mean row of the single digits, since it is due where they are.
-
-    Its logit is then the mean of theirs: near enough to be learned quickly, and never the greatest.
-    """
-    if token_id >= len(backbone.get_input_embeddings().weight):
-        backbone.resize_token_embeddings(token_id + 1, mean_resizing=False)
-        # That resized in place, and a graph from before, if one is still alive, would hold the old shape.
-        modules = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
-        own = [(module, *named) for module in modules for named in module.named_parameters(recurse=False)]
-        fresh = {weight: torch.nn.Parameter(weight.data, weight.requires_grad) for _, _, weight in own}
-        for module, name, weight in own:
-            setattr(module, name, fresh[weight])
-    singles = [index for index, text in enumerate(spellings) if SINGLE_DIGIT.fullmatch(text)]
-    head = backbone.get_output_embeddings()
-    for rows in (backbone.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
-        if rows is not None:
-            rows[token_id] = rows[singles].mean(0)
+def _openers(tokenizer: PreTrainedTokenizerBase, num_token_id: int) -> list[int]:
+    """The first tokens of common numbers: three times after a space for each time after none."""
+    numbers = [*range(1, 13), 15, 20, 25, 30, 50, 100, 200, 1990, 2000]
+    rows = tokenizer([f"{before}{number}" for before in ("a ", "a ", "a ", "(") for number in numbers])["input_ids"]
+    return [ids[ids.index(num_token_id) + 1] for ids in rows]

@@ -63,9 +63,12 @@ class _ZeroGradients(torch.autograd.Function):
 class ValueEmbedding(nn.Module):
     """f(x): the encoder's output, at the size of the backbone's token embeddings."""
 
+    anchor: Tensor  #: (E,) added before that scaling. It is zero unless the model had a gentle start
+
     def __init__(self, config: NumValueConfig) -> None:
         super().__init__()
         self.config = config
+        self.register_buffer("anchor", torch.zeros(config.embedding_size))
         self.network = encoder_class(config)(config, **config.encoder_options)
         self.fallback = nn.Parameter(torch.randn(config.embedding_size))
         self.places = nn.Embedding(PLACE_COUNT, config.embedding_size) if config.place_values else None
@@ -106,7 +109,7 @@ class ValueEmbedding(nn.Module):
         place_of: dict[Numeral | None, int] = {value: place for place, value in enumerate(distinct, 1)}
         picks = torch.tensor([place_of.get(value, 0) for value in values], dtype=torch.long, device=device)
         return Encoded(
-            F.embedding(picks, _with_rms(vectors, self.config.embedding_rms)),
+            F.embedding(picks, _with_rms(vectors + self.anchor, self.config.embedding_rms)),
             picks > 0,
             fallback_count,
             None if self.places is None or places is None else self.places(places[2].to(device)),

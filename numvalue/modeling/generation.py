@@ -4,7 +4,9 @@ The prompt's numbers get f(x). A `<num>` that the model writes gets proj(h) and 
 travels on the cache, so that it follows beams and copies.
 """
 
+import inspect
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -179,8 +181,15 @@ def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None
 class NumValueGenerationMixin(GenerationMixin):
     """The parts of `NumValueForCausalLM` that `generate()` calls."""
 
+    @cached_property
+    def _takes_cache(self) -> bool:
+        """RWKV's state, for one, is no `Cache`. Such a backbone reads the whole text at each step."""
+        return not {CACHE, "past_key_values"}.isdisjoint(inspect.signature(self.backbone.forward).parameters)
+
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """The stock `generate()`. The prompt's numbers are given, or those that `given_mask` marks."""
+        if not self._takes_cache:
+            kwargs["use_cache"] = False
         config, _ = self._prepare_generation_config(generation_config, **kwargs)
         _refuse_inexact(config, kwargs)
         prompt = kwargs.get("input_ids") if inputs is None else inputs

@@ -165,7 +165,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
 
         if step is not None:
             last = self._run(input_ids, step.vectors, keep, **inputs, **caching)
-            remember(last.output.get(CACHE), step.state, last.states)
+            remember(last.output.get(CACHE, cache), step.state, last.states)
             output = NumValueOutput.of(last.output)
         else:
             call = Call(
@@ -200,7 +200,8 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
                 loss.register_hook(warn_backward)
             return loss
         added = self.objective.weigh(terms, terms["proj"], targets)
-        return sum((getattr(self.config, f"{name}_weight") * terms[name] for name in ("emb", "proj", "rec")), added)
+        own = (getattr(self.config, f"{name}_weight") * terms[name] for name in ("emb", "proj", "rec"))
+        return sum(own, added + terms.get("router", 0))
 
     def _cached_step(
         self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor | None, state: DecodingState

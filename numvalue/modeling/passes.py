@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from numvalue.losses.targets import IGNORE, Targets
-from numvalue.modeling.backbone import Pass, Request, no_logits, run_backbone, spread, states_before
+from numvalue.modeling.backbone import Pass, Request, no_logits, router_loss, run_backbone, spread, states_before
 from numvalue.modeling.compat import CACHE
 from numvalue.modeling.generation import DecodingState, remember
 from numvalue.modeling.objective import reconstruction, refuse_backward
@@ -94,6 +94,7 @@ class _Stages:
             objective = model._bound_objective()
             batch = objective.read(first.output["logits"], self.targets, cross_entropy=True, selected=True)
             self.terms["emb"] = objective.cross_entropy(batch)
+        self._note_router(first)
         self._project(states)
         vectors = torch.where(self.emitted.to(self.vectors.device), self._spread(self.projected), self.vectors)
         if self.prefix and not self.prefix.is_filled(ids.shape[1]):
@@ -107,6 +108,7 @@ class _Stages:
             prefix.window(vectors),
             lambda window: self.keep(prefix.put(states, window)),
             **prefix.second_inputs(call.inputs),
+            output_router_logits=False if "aux_loss" in first.output else None,
         )
 
     @torch.compiler.disable
@@ -114,6 +116,7 @@ class _Stages:
         call, numbers, logits = self.call, self.numbers, last.output["logits"]
         if self.one_pass:
             self._project(last.states)
+            self._note_router(last)
         shared = {"logits": logits} if self.prefix else last.output  # nobody asked for the prefix's cache
         guessed = self.emits and call.given_mask is None and call.labels is None
         state = DecodingState(call.input_ids.shape[1], generated=False, guessed=guessed)
@@ -138,7 +141,12 @@ class _Stages:
         proj = objective.cross_entropy(batch)
         counted = self.labelled & self.encoded.readable.to(self.labelled.device)
         rec = targets.share(reconstruction(self.projected, self.encoded.vectors, counted))
-        return {"emb": self.terms.get("emb", proj), "proj": proj, "rec": rec, **objective.added(batch)}
+        return {"emb": proj, "proj": proj, "rec": rec, **objective.added(batch), **self.terms}
+
+    def _note_router(self, first: Pass) -> None:
+        loss = None if self.targets is None else router_loss(self.model.backbone, first.output, self.targets)
+        if loss is not None:
+            self.terms["router"] = loss
 
     def _project(self, states: Tensor) -> None:
         before = states_before(states, self.call.inputs["attention_mask"], self.numbers.rows, self.numbers.starts)

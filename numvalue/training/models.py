@@ -58,7 +58,7 @@ def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
         backbone = _fresh(settings, stored, tokenizer)
     if recipe.method.name == "plain":
         return backbone, split_digits(tokenizer) if recipe.method.split_digits else tokenizer
-    return attach(backbone, tokenizer, **options)
+    return attach(backbone, tokenizer, **{"gentle_start": settings.pretrained, **options})
 
 
 def model_options(settings: Backbone) -> dict[str, Any]:
@@ -70,6 +70,7 @@ def _trained_further(recipe: Recipe, stored: NumValueConfig, options: dict[str, 
     settings = recipe.backbone
     free = {name: options.pop(name) for name in _FREE_OPTIONS if name in options}
     split = options.pop("split_digits", False)
+    options.pop("gentle_start", None)  # its weights have started long since
     changed = [name for name, value in options.items() if getattr(stored, name) != value]
     if changed or settings.fresh or settings.config or settings.tokenizer or recipe.method.name != "numvalue":
         raise NumValueError(

@@ -93,6 +93,7 @@ class Method(Section):
     encoder_size: PositiveInt | None = None
     encoder_options: dict[str, Any] | None = None
     place_values: bool | None = None
+    gentle_start: bool | None = None
     emb_weight: NonNegativeFloat | None = None
     proj_weight: NonNegativeFloat | None = None
     rec_weight: NonNegativeFloat | None = None
