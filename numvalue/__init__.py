@@ -19,6 +19,7 @@ from numvalue.tokenization.vocabulary import build_tokenizer
 
 if TYPE_CHECKING:
     from numvalue.eval.runner import complete, evaluate
+    from numvalue.scoring import perplexity, score
     from numvalue.training.run import train
 
 __version__ = version("numvalue")
@@ -37,7 +38,9 @@ __all__ = [
     "load",
     "losses",
     "memorisation",
+    "perplexity",
     "register_encoder",
+    "score",
     "split_digits",
     "train",
 ]
@@ -45,8 +48,14 @@ __all__ = [
 AutoConfig.register(NumValueConfig.model_type, NumValueConfig, exist_ok=True)
 AutoModelForCausalLM.register(NumValueConfig, NumValueForCausalLM, exist_ok=True)
 
-# Imported on first use: loading a checkpoint needs neither.
-_LAZY = {"complete": "eval.runner", "evaluate": "eval.runner", "train": "training.run"}
+# Imported on first use: loading a checkpoint needs none of them.
+_LAZY = {
+    "complete": "eval.runner",
+    "evaluate": "eval.runner",
+    "perplexity": "scoring",
+    "score": "scoring",
+    "train": "training.run",
+}
 
 
 def __getattr__(name: str) -> Any:

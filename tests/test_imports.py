@@ -17,6 +17,8 @@ MAY_IMPORT = {
     "attach": {"numerals", "losses", "tokenization", "modeling"},
     "eval": {"numerals", "losses", "tokenization", "data", "modeling", "attach"},
     "training": {"numerals", "losses", "tokenization", "data", "modeling", "attach", "eval"},
+    "scoring": {"data", "modeling", "eval"},
+    "integrations": {"numerals", "losses", "data", "modeling", "attach", "lora", "eval", "scoring", "training"},
 }
 
 

@@ -26,18 +26,30 @@ def padding_id(tokenizer: PreTrainedTokenizerBase) -> int:
     return next(each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if each is not None)
 
 
-def encode(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[Row]:
+def check_tokenizer(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> None:
+    if isinstance(config, NumValueConfig) and config.num_token_id not in tokenizer.encode("1"):
+        raise NumValueError(
+            "This tokenizer does not write <num>, so the model would see no values. "
+            "Pass the tokenizer that attach or load returned."
+        )
+
+
+def encode(
+    examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, *, end: bool = True
+) -> list[Row]:
     """Tokenize prompt and completion apart, as generation meets them. A row that does not fit is refused.
 
     Spaces at a prompt's end move to the completion, since `<num>` stands before a number's space.
+    With `end`, a completion closes with the end-of-text token.
     """
     if not examples:
         return []
+    check_tokenizer(tokenizer, config)
     prompts = [example.prompt.rstrip(" ") for example in examples]
     completions = [each.prompt[len(prompt) :] + each.completion for each, prompt in zip(examples, prompts, strict=True)]
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    closing = [tokenizer.eos_token_id] if end and tokenizer.eos_token_id is not None else []
     rows = [
-        Row(prompt, completion + end)
+        Row(prompt, completion + closing)
         for prompt, completion in zip(
             _ids(prompts, tokenizer, special=True), _ids(completions, tokenizer, special=False), strict=True
         )

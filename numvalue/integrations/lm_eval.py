@@ -1,0 +1,133 @@
+"""The model `numvalue` for lm-evaluation-harness. Running this module starts the harness's own command line."""
+
+import logging
+import math
+import os
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from numvalue.attach import load
+from numvalue.errors import NumValueError, shorten
+from numvalue.eval import processes
+from numvalue.eval.rows import Row, check_tokenizer
+from numvalue.integrations.extras import require
+from numvalue.scoring import Likelihood, inside_numbers, likelihoods, windows
+
+require("lm_eval", "lm-eval")
+
+from lm_eval.api.registry import register_model
+from lm_eval.models.huggingface import HFLM
+
+__all__ = ["NumValueLM"]
+
+logger = logging.getLogger(__name__)
+
+_LOAD_OPTIONS = ("device_map", "dtype", "revision", "subfolder", "token", "trust_remote_code")
+_HARNESS_OPTIONS = (
+    "add_bos_token",
+    "batch_size",
+    "chat_template_args",
+    "enable_thinking",
+    "max_batch_size",
+    "max_length",
+    "mixed_precision_dtype",
+    "prefix_token_id",
+    "think_end_token",
+)
+
+
+@register_model("numvalue")
+class NumValueLM(HFLM):
+    """The harness's `hf` model, with the context's numbers given and the continuation's emitted.
+
+    `pretrained` is what `numvalue.load` takes, or a model that comes with its `tokenizer`. It may be a plain one.
+    """
+
+    def __init__(self, pretrained: Any, tokenizer: Any = None, *, device: str | None = None, **options: Any) -> None:
+        by_name = isinstance(pretrained, str | os.PathLike)
+        loading = {name: options.pop(name) for name in _LOAD_OPTIONS if by_name and name in options}
+        if unknown := sorted(set(options) - set(_HARNESS_OPTIONS)):
+            raise NumValueError(
+                f"NumValueLM has no option {', '.join(unknown)}. It takes {', '.join(_HARNESS_OPTIONS)}, and for a "
+                f"model given by name {', '.join(_LOAD_OPTIONS)}. Name an adapter as pretrained."
+            )
+        if by_name:
+            pretrained, own = load(pretrained, **loading)
+            tokenizer = own if tokenizer is None else tokenizer
+            # The harness's command line asks for CUDA even where there is none.
+            if device is None or (device.startswith("cuda") and not torch.cuda.is_available()):
+                device = processes.accelerator() or "cpu"
+        elif tokenizer is None:
+            raise NumValueError("NumValueLM needs the model's tokenizer: NumValueLM(model, tokenizer).")
+        if device is not None and "device_map" not in loading:
+            pretrained.to(device)
+        super().__init__(pretrained, backend="causal", tokenizer=tokenizer, **options)
+        check_tokenizer(self.tokenizer, self.model.config)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = [request.args[0] for request in requests]
+        ids = ([self.prefix_token_id, *self.tok_encode(text, add_special_tokens=False)] for text in texts)
+        split = [list(windows(self.model, each, self.max_length, 1)) for each in ids]
+        results = iter(self._likelihoods([row for rows in split for row in rows], given=False))
+        return [math.fsum(each.total for each in islice(results, len(rows))) for rows in split]
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        """The model writes the spaces at a context's end itself, and they are not returned twice."""
+        texts = super().generate_until(requests, disable_tqdm=disable_tqdm)
+        contexts = (request.args[0] for request in requests)
+        return [text.removeprefix(each[len(each.rstrip(" ")) :]) for each, text in zip(contexts, texts, strict=True)]
+
+    def tok_batch_encode(
+        self, strings: list[str], padding_side: str = "left", left_truncate_len: int | None = None, **_: Any
+    ) -> tuple[Tensor, Tensor]:
+        rows = [self.tok_encode(text.rstrip(" ")) or [self.prefix_token_id] for text in strings]
+        if left_truncate_len:
+            rows = self._fit(rows, [left_truncate_len] * len(rows))
+        padded = self.tokenizer.pad({"input_ids": rows}, padding_side=padding_side, return_tensors="pt")
+        return padded["input_ids"], padded["attention_mask"]
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """The harness splits the whole text's tokens. That fails where the two parts merge, as in `-` and `5`."""
+        first, second = super()._encode_pair(context, continuation)
+        if first + second != self.tok_encode(context + continuation):
+            second = self.tok_encode(context[len(context.rstrip()) :] + continuation, add_special_tokens=False)
+        return first or [self.prefix_token_id], second
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        for texts, _context, continuation in requests:
+            if len(continuation) >= self.max_length:
+                raise NumValueError(
+                    f"The continuation {shorten(texts[1])} has {len(continuation)} tokens, but max_length is "
+                    f"{self.max_length}. Raise that, or score the text with a loglikelihood_rolling task."
+                )
+        contexts = self._fit([each[1] for each in requests], [self.max_length - len(each[2]) for each in requests])
+        rows = [Row(context, each[2]) for context, each in zip(contexts, requests, strict=True)]
+        return [(each.total, each.greedy) for each in self._likelihoods(rows, given=True)]
+
+    def _fit(self, contexts: list[list[int]], rooms: list[int]) -> list[list[int]]:
+        """Drop the start of a long context, as the harness does, but leave no tail of a number."""
+        fitted = []
+        for ids, room in zip(contexts, rooms, strict=True):
+            cut = max(len(ids) - room, 0)
+            if cut and (number := inside_numbers(self.model, ids).get(cut)):
+                cut = number.stop
+            fitted.append(ids[cut:] or [self.prefix_token_id])
+        if count := sum(len(ids) > room for ids, room in zip(contexts, rooms, strict=True)):
+            logger.warning("%d context(s) do not fit max_length (%d), and lose their start.", count, self.max_length)
+        return fitted
+
+    def _likelihoods(self, rows: list[Row], *, given: bool) -> list[Likelihood]:
+        size = self._detect_batch_size() if self.batch_size == "auto" else self.batch_size
+        dtype = self.mixed_precision_dtype
+        with torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None):
+            return likelihoods(self.model, rows, size, given=given)
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()
