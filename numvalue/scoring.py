@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from numvalue.data import Example
+from numvalue.data.example import Messages, paired
 from numvalue.errors import NumValueError
 from numvalue.eval.rows import Row, check_limits, check_tokenizer, context_length, encode
 from numvalue.modeling.configuration import NumValueConfig
@@ -23,7 +23,7 @@ class Likelihood(NamedTuple):
 def score(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    prompts: Sequence[str],
+    prompts: Sequence[str | Messages],
     completions: Sequence[str],
     *,
     batch_size: int = 8,
@@ -31,7 +31,8 @@ def score(
     """The log-likelihood, in nats, of each completion after its prompt, under any causal LM.
 
     The prompts' numbers are given, and the completions' are emitted. Spaces at a prompt's end count as the
-    completion's. No end-of-text token is scored.
+    completion's. No end-of-text token is scored. A prompt may be a list of messages, which the assistant's
+    completion answers.
     """
     if isinstance(prompts, str) or isinstance(completions, str):
         raise NumValueError("score takes a list of prompts and a list of completions. Put a single text into a list.")
@@ -41,7 +42,7 @@ def score(
             "Give one prompt for each completion, and repeat it where it has several."
         )
     pairs = enumerate(zip(prompts, completions, strict=True))
-    examples = [Example(*pair, origin=f"prompts[{index}]") for index, pair in pairs]
+    examples = [paired(*pair, origin=f"prompts[{index}]") for index, pair in pairs]
     check_limits(examples, model.config, completions=False)
     rows = encode(examples, tokenizer, model.config, end=False)
     return [each.total for each in likelihoods(model, rows, batch_size, given=True)]

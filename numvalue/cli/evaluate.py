@@ -3,7 +3,7 @@
 import logging
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +11,7 @@ import numvalue
 from numvalue.cli.shared import AsJson, Plugins, Source, import_plugins, load, print_results
 from numvalue.console import stderr
 from numvalue.data import Example
+from numvalue.data.example import as_chat
 from numvalue.data.files import MissingColumn
 from numvalue.eval import processes
 from numvalue.eval.report import PREDICTIONS_FILE
@@ -36,6 +37,9 @@ def command(
     completion_column: Annotated[
         str | None, typer.Option(help=f"The answers' column in --data. {_OWN} completion.")
     ] = None,
+    chat: Annotated[
+        bool | None, typer.Option(help="Ask each prompt as a user's turn, in the chat template. By default as trained.")
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Prompts answered at once.")] = 64,
     as_json: AsJson = False,
     plugins: Plugins = None,
@@ -47,12 +51,15 @@ def command(
     folder = processes.on_main(lambda: unused(out) if out else next_free(default))
     own = Path(run, PREDICTIONS_FILE)
     with processes.together():
+        trained = {} if data is None and own.is_file() else _trained_on(Path(run))  # its own rows say what they are
         if data is not None:
-            examples = _read(data, Path(run), prompt_column=prompt_column, completion_column=completion_column)
+            examples = _read(data, trained, prompt_column=prompt_column, completion_column=completion_column)
         model, tokenizer = load(run)
         if data is None:
             logger.info("Scoring the run's own test set." if own.is_file() else "Scoring NUPA's test split.")
             examples = numvalue.data.read(own) if own.is_file() else numvalue.data.nupa.generate()
+        if trained.get("chat") if chat is None else chat:
+            examples = list(map(as_chat, examples))
     results = numvalue.evaluate(
         model,
         tokenizer,
@@ -70,10 +77,10 @@ def command(
         stderr.print(f"Scored {results['items']} of {results['items_offered']} items. The predictions are in {folder}")
 
 
-def _read(path: Path, run: Path, **asked: str | None) -> list[Example]:
+def _read(path: Path, trained: dict[str, Any], **asked: str | None) -> list[Example]:
     """Columns that are not asked for have the names that the run trained with, or else the usual ones."""
     given = {key: name for key, name in asked.items() if name is not None}
-    own = _own_columns(run.parent if run.name.startswith("checkpoint-") else run) if len(given) < len(asked) else {}
+    own = {key: trained[key] for key in asked if key in trained}
     try:
         return numvalue.data.read(path, **{**own, **given})
     except MissingColumn as error:
@@ -82,10 +89,12 @@ def _read(path: Path, run: Path, **asked: str | None) -> list[Example]:
         raise error
 
 
-def _own_columns(run: Path) -> dict[str, str]:
+def _trained_on(run: Path) -> dict[str, Any]:
+    """The `data` section of the recipe that a run or one of its checkpoints comes from, if it is one."""
     from numvalue.training.recipe_files import load_recipe
     from numvalue.training.record import RECIPE_FILE, RUN_FILE
 
+    run = run.parent if run.name.startswith("checkpoint-") else run
     if not ((run / RECIPE_FILE).is_file() and (run / RUN_FILE).is_file()):
         return {}
-    return load_recipe(run / RECIPE_FILE).data.model_dump(include={"prompt_column", "completion_column"})
+    return load_recipe(run / RECIPE_FILE).data.model_dump()

@@ -29,10 +29,14 @@ def command(
     run: Source,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Put -- before a prompt that starts with a minus.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 64,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Ask the prompt as a user's turn, in the chat template.")
+    ] = False,
     plugins: Plugins = None,
 ) -> None:
     """Print what a model writes after a prompt."""
     one_process("generate")
     import_plugins(plugins)
     model, tokenizer = load(run)
-    print(numvalue.complete(model, tokenizer, [prompt], max_new_tokens=max_new_tokens)[0].strip())
+    asked = [{"role": "user", "content": prompt}] if chat else prompt
+    print(numvalue.complete(model, tokenizer, [asked], max_new_tokens=max_new_tokens)[0].strip())

@@ -7,10 +7,11 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from numvalue.data.example import Example
+from numvalue.data.example import Example, paired
 from numvalue.data.nupa.official import from_layout
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError, shorten
@@ -19,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
 _DELIMITERS = ",;\t|"
+_USUAL = ("prompt", "completion")
+_KNOWN = (_USUAL, ("messages",), ("question", "answer"))  # tried in turn, unless other names are asked for
 _OTHER_NAMES = "If yours have other names, set prompt_column and completion_column."
 
 
@@ -32,7 +35,8 @@ def read(
     """Every example of a `.jsonl`, `.csv`, `.tsv` or `.json` file.
 
     A `.json` file has the official NUPA layout, or is a list of records. A record may also have a `task`
-    and, with a NUPA task, a `length`.
+    and, with a NUPA task, a `length`. In place of the usual two columns it may have `messages`, or `question` and
+    `answer`.
     """
     path = Path(path)
     columns = (prompt_column, completion_column)
@@ -96,17 +100,22 @@ def _key(name: str) -> str:
     return name.strip().casefold()
 
 
+def _choices(columns: tuple[str, str]) -> tuple[tuple[str, ...], ...]:
+    return _KNOWN if columns == _USUAL else (columns,)
+
+
 def _table(text: str, path: Path, columns: tuple[str, str]) -> Records:
     """The rows below the header, which is the first line that names both columns."""
     lines = io.StringIO(text).readlines()
     headers = (
-        (above, delimiter, header)
+        (above, delimiter, header, names)
+        for names in _choices(columns)
         for above, line in enumerate(lines[:20])
         for delimiter in _DELIMITERS
         for header in csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
-        if {*map(_key, columns)} <= {*map(_key, header)}
+        if {*map(_key, names)} <= {*map(_key, header)}
     )
-    above, delimiter, header = next(headers, (0, "", []))
+    above, delimiter, header, names = next(headers, (0, "", [], ()))
     if not header:
         first = shorten(lines[0].strip() if lines else "", 80)
         raise MissingColumn(
@@ -114,7 +123,7 @@ def _table(text: str, path: Path, columns: tuple[str, str]) -> Records:
         )
     if "".join(lines[:above]).strip(f"{delimiter} \n"):
         logger.warning("%s: the header is on line %d. What stands above it is not read as data.", path, above + 1)
-    for column in columns:
+    for column in names:
         if [*map(_key, header)].count(_key(column)) > 1:
             raise NumValueError(f"{path}, line {above + 1}: two columns are named {column!r}. Rename one.")
 
@@ -142,14 +151,19 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
     if not isinstance(record, dict):
         raise NumValueError(f"{origin}: expected an object with the keys {columns[0]!r} and {columns[1]!r}.")
     fields = {_key(name): value for name, value in record.items()}
-    texts = []
-    for column in columns:
+    names = next((each for each in _choices(columns) if {*map(_key, each)} <= fields.keys()), columns)
+    texts: list[Any] = []
+    for column in names:
         if _key(column) not in fields:
             raise MissingColumn(
                 f"{origin}: there is no {column!r}, only {', '.join(map(repr, record))}. {_OTHER_NAMES}"
             )
         value = record.get(column, fields[_key(column)])
-        if not isinstance(value, str) or not value.strip():
+        if names == ("messages",) and isinstance(value, str):  # a table's cell
+            with suppress(json.JSONDecodeError):
+                value = json.loads(value, parse_float=str, parse_int=str)
+        is_chat = isinstance(value, list) and value and (isinstance(texts[0], list) if texts else True)
+        if not (is_chat or (isinstance(value, str) and value.strip())):
             found = shorten(json.dumps(value))
             raise NumValueError(f"{origin}: {column!r} is {found}. Give it a text or a number, or remove the row.")
         texts.append(value)
@@ -157,4 +171,10 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
     task = task.strip() or None if isinstance(task, str) else None
     if task in TASKS and not length.isdecimal():
         raise NumValueError(f"{origin}: the NUPA task {task} needs a 'length' that is a whole number.")
-    return Example(*texts, task=task, length=int(length) if task in TASKS else None, origin=origin)
+    details: dict[str, Any] = {"task": task, "length": int(length) if task in TASKS else None, "origin": origin}
+    example = paired(*texts, **details) if len(texts) == 2 else Example.from_messages(texts[0], **details)
+    if example.turns and fields.get("tools"):
+        raise NumValueError(f"{origin} has tools, but numvalue reads only the messages. Describe them in a turn.")
+    if not example.completion.strip():
+        raise NumValueError(f"{origin}: the assistant's last turn is empty. Give it a text, or remove the row.")
+    return example

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from numvalue.data.example import Example
 from numvalue.data.nupa import notation
 from numvalue.data.nupa.tasks import TASKS
+from numvalue.eval import answers
 from numvalue.numerals import find_numbers
 
 # For each type of answer: its official pattern, and the end at which each of its parts is aligned.
@@ -27,14 +28,30 @@ class Scores(NamedTuple):
     dlength: int  #: the difference between the two counts of digits
 
 
-def score(example: Example, continuation: str) -> tuple[str, Scores]:
+def score(example: Example, continuation: str, *, finished: bool = True) -> tuple[str, Scores]:
     """The prediction in what a model wrote after the example's prompt, and its scores."""
     answer = example.completion.strip()
+    if (expected := free_form(example)) is not None:
+        prediction = answers.final_answer(continuation, finished=finished)
+        return prediction, score_value(prediction, expected)
     if example.task not in TASKS:
         return continuation.strip(), score_text(continuation.strip(), answer)
     kind = TASKS[example.task].answer
-    prediction = extract(kind, (example.prompt.rstrip(" ") + continuation).split(" = ", 1)[-1])
+    text = continuation if example.turns else example.prompt.rstrip(" ") + continuation
+    prediction = extract(kind, text.split(" = ", 1)[-1])
     return prediction, score_nupa(kind, prediction, answer)
+
+
+def free_form(example: Example) -> str | None:
+    """The final answer of an example that is scored by value, and None for any other."""
+    return None if example.task in TASKS else answers.reference(example.completion)
+
+
+def score_value(prediction: str, answer: str) -> Scores:
+    """The metrics for a final answer, which may be spelled in any way. An empty prediction is a miss."""
+    if prediction and answers.same_value(prediction, answer):
+        return Scores(1, 1.0, 0)
+    return score_text(answers.canonical(prediction), answers.canonical(answer))._replace(exact_match=0)
 
 
 def extract(kind: str, text: str) -> str:

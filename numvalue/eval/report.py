@@ -45,6 +45,7 @@ def summarize(predictions: list[dict[str, Any]], **counts: int) -> dict[str, Any
         **_means(frame),
         **counts,
         "unfinished": int((~frame["finished"]).sum()),
+        "no_answer": sum(not record["prediction"] for record in predictions),
         "by_length": _grouped(frame, "length"),
         "by_task": by_task,
         "predictions": predictions,
@@ -92,7 +93,9 @@ def table(results: dict[str, Any]) -> Table:
 
 
 def headline(results: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {results[name]:.3f}" for name in METRICS) + f" over {results['items']} items"
+    means = ", ".join(f"{name} {results[name]:.3f}" for name in METRICS)
+    missing = f", {results['no_answer']} of them without an answer" if results.get("no_answer") else ""
+    return f"{means} over {results['items']} items{missing}"
 
 
 def _label(task: str) -> str:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from numvalue.data.example import Example
+from numvalue.data.example import Example, context_of
 from numvalue.errors import NumValueError, shorten
+from numvalue.eval.chat import Chat
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.values import past_limit
 from numvalue.numerals import DIGITS, find_numbers, parse_numeral
@@ -15,6 +16,11 @@ from numvalue.numerals import DIGITS, find_numbers, parse_numeral
 class Row(NamedTuple):
     prompt: list[int]
     completion: list[int]  #: with the end-of-text token, if the tokenizer has one
+    spoken: tuple[int, ...] = ()  #: the places in the prompt that are labelled too: the assistant's earlier turns
+
+    @property
+    def label_count(self) -> int:
+        return len(self.completion) + len(self.spoken)
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -45,15 +51,9 @@ def encode(
     if not examples:
         return []
     check_tokenizer(tokenizer, config)
-    prompts = [example.prompt.rstrip(" ") for example in examples]
-    completions = [each.prompt[len(prompt) :] + each.completion for each, prompt in zip(examples, prompts, strict=True)]
-    closing = [tokenizer.eos_token_id] if end and tokenizer.eos_token_id is not None else []
-    rows = [
-        Row(prompt, completion + closing)
-        for prompt, completion in zip(
-            _ids(prompts, tokenizer, special=True), _ids(completions, tokenizer, special=False), strict=True
-        )
-    ]
+    plain = iter(_plain([example for example in examples if not example.turns], tokenizer, end))
+    chat = Chat(tokenizer) if any(example.turns for example in examples) else None
+    rows = [_conversation(each, chat, end) if chat and each.turns else next(plain) for each in examples]
     limit = context_length(config)
     for example, row in zip(examples, rows, strict=True):
         if not row.prompt:
@@ -64,6 +64,23 @@ def encode(
                 "Shorten the row, or use a backbone with a larger max_position_embeddings."
             )
     return rows
+
+
+def _plain(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, end: bool) -> list[Row]:
+    if not examples:
+        return []
+    prompts = [example.prompt.rstrip(" ") for example in examples]
+    completions = [each.prompt[len(prompt) :] + each.completion for each, prompt in zip(examples, prompts, strict=True)]
+    closing = [tokenizer.eos_token_id] if end and tokenizer.eos_token_id is not None else []
+    pairs = zip(_ids(prompts, tokenizer, special=True), _ids(completions, tokenizer, special=False), strict=True)
+    return [Row(prompt, completion + closing) for prompt, completion in pairs]
+
+
+def _conversation(example: Example, chat: Chat, end: bool) -> Row:
+    try:
+        return Row(*chat.encode(example, end=end))
+    except NumValueError as error:
+        raise NumValueError(f"{_place(example)}: {error}") from None
 
 
 def _ids(texts: list[str], tokenizer: PreTrainedTokenizerBase, *, special: bool) -> list[list[int]]:
@@ -88,7 +105,7 @@ def check_limits(examples: Sequence[Example], config: PreTrainedConfig, *, compl
     least = min(filter(None, (config.max_digits, config.max_integer_digits, config.max_fraction_digits)), default=0)
     count = 0
     for example in examples:
-        for text in (example.prompt, example.completion) if completions else (example.prompt,):
+        for text in (*context_of(example), example.completion if completions else ""):
             for number in find_numbers(text) if sum(map(text.count, DIGITS)) > least else ():
                 if problem := past_limit(parse_numeral(number.text), config):
                     if config.overflow == "error":

@@ -12,16 +12,19 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue.console import progress_bar
 from numvalue.data import Example
+from numvalue.data.example import Messages, paired
 from numvalue.data.nupa.generator import split_of
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError
 from numvalue.eval import processes, report
-from numvalue.eval.metrics import score
+from numvalue.eval.metrics import free_form, score
 from numvalue.eval.rows import Row, check_limits, context_length, encode, padding_id
 from numvalue.eval.selection import examples_of, length_of, select
 from numvalue.folders import unused
 
 logger = logging.getLogger(__name__)
+
+_WORKING_ROOM = 256  # the least budget for a free-form answer, whose working may be longer than the reference's
 
 
 class _Completion(NamedTuple):
@@ -90,14 +93,15 @@ def answer(
     examples, rows, fallback_count = questions
     _warn_of_overlap(examples)
     # Room for twice the answer, so that a cut can never turn a longer text into the right one.
-    budgets = [2 * len(row.completion) + 8 for row in rows]
-    completions = _generate(model, tokenizer, [row.prompt for row in rows], budgets, batch_size, progress, sharded)
+    least = [_WORKING_ROOM if free_form(example) else 0 for example in examples]
+    budgets = [max(2 * len(row.completion) + 8, room) for row, room in zip(rows, least, strict=True)]
+    completions = _generate(model, tokenizer, questions, budgets, batch_size, progress, sharded)
     predictions = []
     for example, completion in zip(examples, completions, strict=True):
-        prediction, scores = score(example, completion.text)
+        prediction, scores = score(example, completion.text, finished=completion.finished)
         predictions.append(
             {
-                "prompt": example.prompt,
+                "prompt": [turn._asdict() for turn in example.turns] or example.prompt,
                 "completion": example.completion,
                 "task": example.task,
                 "length": length_of(example),
@@ -113,20 +117,21 @@ def answer(
 def complete(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    prompts: Sequence[str],
+    prompts: Sequence[str | Messages],
     *,
     max_new_tokens: int = 64,
     batch_size: int = 64,
 ) -> list[str]:
-    """What the model writes after each prompt, greedily. Spaces at a prompt's end are left to the model."""
-    if isinstance(prompts, str):
+    """What the model writes after each prompt, greedily. Spaces at a prompt's end are left to the model.
+
+    A prompt is a text, or a list of messages for the tokenizer's chat template.
+    """
+    if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
         raise NumValueError("complete takes a list of prompts. Put the one prompt into a list.")
     if max_new_tokens < 1:
         raise NumValueError(f"max_new_tokens is {max_new_tokens}. Ask for at least 1.")
-    examples = [Example(prompt, "") for prompt in prompts]
-    check_limits(examples, model.config, completions=False)
-    ids = [row.prompt for row in encode(examples, tokenizer, model.config)]
-    completions = _generate(model, tokenizer, ids, [max_new_tokens] * len(ids), batch_size, progress=False)
+    questions = Questions.of([paired(prompt, "") for prompt in prompts], tokenizer, model.config)
+    completions = _generate(model, tokenizer, questions, [max_new_tokens] * len(prompts), batch_size, progress=False)
     if cut := sum(not completion.finished for completion in completions):
         logger.warning("%d completion(s) reached max_new_tokens or the model's context, and end there.", cut)
     return [completion.text for completion in completions]
@@ -159,7 +164,7 @@ def _batches(prompts: list[list[int]], budgets: list[int], size: int, context: i
 def _generate(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    prompts: list[list[int]],
+    questions: Questions,
     budgets: list[int],
     batch_size: int,
     progress: bool,
@@ -171,11 +176,16 @@ def _generate(
     """
     if batch_size < 1:
         raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
+    prompts = [row.prompt for row in questions.rows]
     context, pad = context_length(model.config), padding_id(tokenizer)
     if context is not None:
         budgets = [max(1, min(budget, context - len(ids))) for budget, ids in zip(budgets, prompts, strict=True)]
     own = model.generation_config.eos_token_id
-    ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None})
+    # A template may close the assistant's turn with a token that the model's own settings do not name.
+    pairs = zip(questions.examples, questions.rows, strict=True)
+    last = {row.completion[-1] for each, row in pairs if each.turns and row.completion}
+    closing = last & tokenizer.added_tokens_decoder.keys()
+    ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *closing} - {None})
 
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))

@@ -60,7 +60,7 @@ class NumValueLM(HFLM):
             tokenizer = own if tokenizer is None else tokenizer
             # The harness's command line asks for CUDA even where there is none.
             if device is None or (device.startswith("cuda") and not torch.cuda.is_available()):
-                device = processes.accelerator() or "cpu"
+                device = str(processes.accelerator() or "cpu")
         elif tokenizer is None:
             raise NumValueError("NumValueLM needs the model's tokenizer: NumValueLM(model, tokenizer).")
         if device is not None and "device_map" not in loading:

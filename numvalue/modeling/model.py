@@ -30,6 +30,7 @@ from numvalue.modeling.objective import LABELS_WITHHELD, warn_backward
 from numvalue.modeling.outputs import NumValueOutput
 from numvalue.modeling.passes import Call, run_passes
 from numvalue.modeling.prefix import SecondPass, Sharing
+from numvalue.modeling.routes import TrainerCheck, check_route
 from numvalue.modeling.values import Numbers, read_numbers, spelled_texts
 from numvalue.numerals import parse_numeral
 
@@ -40,7 +41,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     config: NumValueConfig
     config_class = NumValueConfig
     base_model_prefix = ""  # `base_model` stays the wrapper: a trainer that reached past it would skip our parts
-    accepts_loss_kwargs = True
+    accepts_loss_kwargs = TrainerCheck()
     supports_gradient_checkpointing = True
     # The backbone checks for itself what it supports.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
@@ -154,6 +155,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
 
         if step is None:
             check_inputs(input_ids, labels, given_mask, logits_to_keep, inputs)
+            check_route(inputs)
             if labels is None and num_items_in_batch is not None:
                 raise NumValueError(LABELS_WITHHELD)
             if labels is None and (loss_only or digit_weights is not None):

@@ -13,7 +13,7 @@ from numvalue.losses.targets import IGNORE
 
 @dataclass(frozen=True)
 class Collator:
-    """Pads on the right, and labels the completion alone, with its `<num>`: the model must learn to write it.
+    """Pads on the right, and labels what the model must learn to write: the completion with its `<num>`, and `spoken`.
 
     `Row([5, 6], [7, 1])`, padded to five tokens, has ids `[5, 6, 7, 1, pad]` and labels `[-100, -100, 7, 1, -100]`.
     No rows give one row of padding without labels, which adds nothing to the loss.
@@ -27,6 +27,9 @@ class Collator:
         columns = np.arange(ends.max())
         real = columns < ends[:, None]
         answer = real & (columns >= np.array([len(row.prompt) for row in rows])[:, None])
+        for labelled, row in zip(answer, rows, strict=True):
+            if row.spoken:
+                labelled[list(row.spoken)] = True
         ids = np.full(real.shape, self.pad_id, dtype=np.int64)
         ids[real] = [token for row in rows for token in row.prompt + row.completion]
         return {

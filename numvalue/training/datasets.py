@@ -9,6 +9,7 @@ from random import Random
 from torch.utils.data import Dataset, get_worker_info
 
 from numvalue.data import Example, nupa, read
+from numvalue.data.example import as_chat, context_of
 from numvalue.errors import NumValueError
 from numvalue.eval import processes
 from numvalue.eval.rows import Row
@@ -34,13 +35,17 @@ class Splits:
     def of(cls, recipe: Recipe) -> "Splits":
         data, settings = recipe.data, recipe.eval
         columns = {"prompt_column": data.prompt_column, "completion_column": data.completion_column}
-        test = None if settings.file is None else read(settings.file, **columns)
+
+        def shaped(examples: list[Example]) -> list[Example]:
+            return list(map(as_chat, examples)) if data.chat else examples
+
+        test = None if settings.file is None else shaped(read(settings.file, **columns))
         if data.file is None:
             options = {**data.nupa.model_dump(exclude={"task_weights"}), "per_length": settings.per_length}
-            validation = nupa.generate(split="validation", **options)
-            return cls(recipe, None, _sample(validation, settings.periodic_items), test or nupa.generate(**options))
+            periodic = _sample(nupa.generate(split="validation", **options), settings.periodic_items)
+            return cls(recipe, None, shaped(periodic), test or shaped(nupa.generate(**options)))
 
-        train = read(data.file, **columns)
+        train = shaped(read(data.file, **columns))
         if test is None:
             train, test = _hold_out(train, settings.holdout, data.file)
         prompts = set(map(_key, train))
@@ -56,7 +61,7 @@ class Splits:
         for example in nupa.stream(seed=seed, **self.recipe.data.nupa.model_dump()):
             misses = misses + 1 if example.prompt in excluded else 0
             if not misses:
-                yield example
+                yield as_chat(example) if self.recipe.data.chat else example
             elif misses > _MOST_EXCLUDED:
                 raise NumValueError("eval.file holds every prompt of the NUPA stream. Widen data.nupa.")
 
@@ -121,7 +126,7 @@ class StreamedRows(Dataset[Row]):
 
 
 def _key(example: Example) -> str:
-    return example.prompt.strip()
+    return "\n".join(text.strip() for text in context_of(example))
 
 
 def _sample(examples: list[Example], count: int) -> list[Example]:

@@ -129,6 +129,7 @@ class Data(Section):
     file: str | None = None
     prompt_column: str = "prompt"
     completion_column: str = "completion"
+    chat: bool = False
     nupa: Nupa = Nupa()
     length_pool: PositiveInt = 1
 

@@ -144,7 +144,7 @@ class RecipeTrainer(Trainer):
                 batch = rows[start : start + size]
                 inputs = {name: tensor.to(self.args.device) for name, tensor in self.data_collator(batch).items()}
                 total += float(self.objective(model, model, inputs, torch.tensor(1))["loss"])
-        return sum(processes.gather(total)) / sum(len(row.completion) for row in rows)
+        return sum(processes.gather(total)) / sum(row.label_count for row in rows)
 
     def _epoch(self) -> int:
         return int(self.state.global_step // self._epoch_steps)

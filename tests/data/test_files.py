@@ -71,7 +71,7 @@ def test_other_column_names_line_breaks_and_labels(read_file):
         ("a.csv", CSV + '"two\nlines",1\nlonely\n', "line 7: there is no 'completion'"),
         ("a.csv", CSV + "a,\n", "line 5: 'completion' is"),
         ("a.csv", CSV + '"open,1\nb,2\n', "line 5: not valid CSV"),
-        ("a.csv", "question,answer\na,1\n", "line 1 is 'question,answer'.*prompt_column"),
+        ("a.csv", "input,output\na,1\n", "line 1 is 'input,output'.*prompt_column"),
         ("a.csv", "prompt,completion,Prompt\na,1,b\n", "two columns are named 'prompt'"),
         ("a.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.jsonl", b"\n" * 10_000 + JSONL.encode("cp1252"), "line 10001: this is not UTF-8"),

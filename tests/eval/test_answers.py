@@ -1,0 +1,79 @@
+import json
+from decimal import Decimal
+
+import pytest
+
+import numvalue
+from numvalue.data import Example, read
+from numvalue.eval import runner
+from numvalue.eval.metrics import free_form, score
+
+
+def scored(text, answer, **options):
+    return score(Example("How much?", f"2 * 500 = <<2*500=1000>>1000\n#### {answer}"), text, **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "right"),
+    [
+        ("She has $1,000.00.", "1000", True),
+        ("#### 1000", "1,000", True),
+        ("2 * 500\n#### 1e3\nShe then buys 5 more.\n#### 1005", "1000", True),
+        ("So it is 1000.\n\nQuestion: 3 + 4?\n#### 7", "1000", True),
+        ("So it is 7.\n\nQ: 500 + 500?\n#### 1000", "1000", False),
+        ("The answer is **$1,000** for 2 days.", "1000", True),
+        (r"#### Step 1: $\boxed{\$1{,}000}$ in 2 days", "1000", True),
+        ("1000 at first, but then 999", "1000", False),
+        ("#### 10000", "1000", False),
+        ("#### -$5", "-5", True),
+        ("#### −5", "5", False),
+        ("#### 3/4", "3", False),
+        (r"\boxed{\frac{3}{4}}", ".75", True),
+        ("#### 0.3333333333333333333333333333333333", "1/3", False),
+        ("#### 0/0", "5", False),
+        ("#### 9007199254740993", "9007199254740992", False),
+        (f"#### 1.{'0' * 60}1", "1", False),
+        ("#### 1e99999999999999999999", "1", False),
+    ],
+)
+def test_final_answers_are_compared_by_exact_value(text, answer, right):
+    assert scored(text, answer)[1].exact_match == right
+
+
+def test_the_digit_metrics_ignore_spelling():
+    assert scored("$1,000.00", "1000") == ("1,000.00", (1, 1.0, 0))
+    assert scored("$1,200.00", "1000") == ("1,200.00", (0, 0.75, 0))
+    assert scored("I cannot tell.", "1000") == ("", (0, 0.0, 4))
+
+
+@pytest.mark.parametrize(("text", "prediction"), [("#### 18", ""), ("#### 18,0", ""), ("#### 18\nAnd 1", "18")])
+def test_a_number_that_the_budget_may_have_cut_is_no_answer(text, prediction):
+    assert scored(text, "18", finished=False)[0] == prediction
+
+
+@pytest.mark.parametrize("completion", ["1000", "#### yes", "#### Step 1", "#### 1\nmore text", "#### 3 or 4"])
+def test_other_completions_are_compared_as_text(completion):
+    assert free_form(Example("?", completion)) is None
+
+
+def test_evaluate_reads_questions_and_counts_misses(make_model, tokenizer, tmp_path, monkeypatch):
+    (tmp_path / "a.csv").write_text('Question;Answer\nhow much?;"2 * 500\n#### 1000"\nand now?;#### 0\n')
+    written = [runner._Completion("It is $1,000.00!", True), runner._Completion("No idea.", True)]
+    monkeypatch.setattr(runner, "_generate", lambda *_: written)
+
+    results = numvalue.evaluate(make_model(), tokenizer, tmp_path / "a.csv")
+
+    assert (results["exact_match"], results["no_answer"], results["items"]) == (0.5, 1, 2)
+
+
+@pytest.mark.reference
+@pytest.mark.parametrize("name", ["train", "test"])
+def test_every_gsm8k_solution_is_right_and_a_changed_one_wrong(reference_data, name):
+    path = reference_data / f"gsm8k/{name}.jsonl"
+    lines = path.read_text(encoding="utf-8").splitlines()
+    for example, line in zip(read(path), lines, strict=True):
+        working, result = json.loads(line)["answer"].split("#### ")
+        value = Decimal(result.replace(",", ""))
+        texts = [f"{example.completion}\n\nSo 3 + 4 = 7", f"It is ${value:,.2f}.", f"{working}#### {value + 1}"]
+
+        assert [score(example, text)[1].exact_match for text in texts] == [1, 1, 0], line
