@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from numvalue import data, losses, memorisation
 from numvalue.attach import attach, load
 from numvalue.errors import NumValueError
+from numvalue.lora import lora_config
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import register_encoder
 from numvalue.modeling.model import NumValueForCausalLM
@@ -35,6 +36,7 @@ __all__ = [
     "evaluate",
     "find_numbers",
     "load",
+    "lora_config",
     "losses",
     "memorisation",
     "register_encoder",

@@ -1,30 +1,33 @@
 """`attach` and `load`: where tokenizer and model meet."""
 
+import inspect
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError
 from transformers import (
-    AutoModelForCausalLM,
-    AutoTokenizer,
+    BitsAndBytesConfig,
+    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
     PreTrainedTokenizerFast,
 )
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
+from numvalue.adapters.record import RECORD_FILE, Record, load_backbone
 from numvalue.errors import NumValueError
+from numvalue.lora import import_peft, with_adapter
 from numvalue.losses.composite import Composite, CrossEntropy, Losses
+from numvalue.modeling.adapters import origin
 from numvalue.modeling.backbone import Request, no_logits, run_backbone
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import NUM_TOKEN
+from numvalue.pretrained import find_file, hub_options, load_model, load_tokenizer, loading
 from numvalue.tokenization import digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT
 from numvalue.tokenization.tokenizer import add_number_rule
@@ -41,15 +44,14 @@ _FIXED_OPTIONS = (
     "max_integer_digits",
     "max_fraction_digits",
 )
-_HUB_OPTIONS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
+# peft and Trainer look for these on the outermost model.
+_PLACEMENT = (
+    "hf_device_map",
+    "hf_quantizer",
+    "is_loaded_in_4bit",
+    "is_loaded_in_8bit",
+    "is_quantized",
+    "quantization_method",
 )
 _RMS_SAMPLE = 4096  # tokens whose embeddings are measured
 
@@ -108,6 +110,7 @@ def attach(
         )
     elif tokenizer is None:
         raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
+    _check_quantisation(backbone)
     _check_backbone(backbone, tokenizer)
 
     tokenizer, spellings = add_number_rule(digits.split_digits(tokenizer) if split_digits else tokenizer)
@@ -124,9 +127,7 @@ def attach(
         **measured,
         **options,
     )
-    model = NumValueForCausalLM(config, backbone)
-    model.spellings.copy_(table)
-    model.generation_config = backbone.generation_config
+    model = _wrap(backbone, config, table, tokenizer)
     ends = model.generation_config.eos_token_id
     if tokenizer.eos_token_id not in (None, *(ends if isinstance(ends, list) else [ends])):
         logger.warning(
@@ -139,16 +140,25 @@ def attach(
     return model, tokenizer
 
 
-def load(source: str | os.PathLike[str], **options: Any) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model and the tokenizer of a checkpoint, a run folder or a hub id. A plain causal LM loads too.
+def load(
+    source: str | os.PathLike[str], *, backbone: PreTrainedModel | str | os.PathLike[str] | None = None, **options: Any
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """The model and the tokenizer of a checkpoint, a run folder, a LoRA adapter or a hub id. Plain models load too.
 
-    `options` (`dtype`, `device_map`, `revision`, `token`, ...) go to `from_pretrained`.
+    `options` (`dtype`, `device_map`, `revision`, `token`, ...) go to `from_pretrained`. An adapter gives a
+    `peft.PeftModel` over the backbone that it names, or over `backbone`. `revision` is always that of `source`.
     """
     if fixed := [name for name in _FIXED_OPTIONS if name in options]:
         raise NumValueError(f"load cannot change {', '.join(fixed)}: the saved weights depend on it. Set it in attach.")
     Composite(options.get("losses"), options.get("cross_entropy"))  # a mistyped name would pass for a stored one
-    model, tokenizer = load_model(source, **options), load_tokenizer(source, **options)
-    if isinstance(model, NumValueForCausalLM) and model.config.num_token_id not in tokenizer.encode("1"):
+    if adapter := find_file(source, ADAPTER_CONFIG_NAME, **options):
+        model, tokenizer = _load_adapter(source, adapter, backbone, options)
+    elif backbone is not None:
+        raise NumValueError(f"backbone= is for adapters, and {source} has no {ADAPTER_CONFIG_NAME}. Leave it out.")
+    else:
+        model, tokenizer = load_model(source, **options), load_tokenizer(source, **options)
+        origin(model).tokenizer = tokenizer
+    if isinstance(model.config, NumValueConfig) and model.config.num_token_id not in tokenizer.encode("1"):
         raise NumValueError(
             f"The tokenizer in {source} does not write {NUM_TOKEN}, so the model would see no values. "
             "Save the tokenizer that attach returned, without adding that token again."
@@ -156,34 +166,67 @@ def load(source: str | os.PathLike[str], **options: Any) -> tuple[PreTrainedMode
     return model, tokenizer
 
 
-def load_model(source: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
-    with loading("model", source):
-        return AutoModelForCausalLM.from_pretrained(source, **{"trust_remote_code": False, **options})
+def _load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    peft, hub = import_peft(), hub_options(options)
+    if not find_file(source, ADAPTER_SAFE_WEIGHTS_NAME, **hub):
+        raise NumValueError(f"{source} has no {ADAPTER_SAFE_WEIGHTS_NAME}. Save the adapter again, as safetensors.")
+    if path := find_file(source, RECORD_FILE, **hub):
+        record = Record.read(path)
+    else:  # not from lora_config
+        with loading("model", source):
+            plain = peft.PeftConfig.from_pretrained(str(config_file.parent))
+        if "projection" in (getattr(plain, "modules_to_save", None) or ()) and given is None:
+            raise NumValueError(f"{source} lacks {RECORD_FILE}. Restore it, or name the checkpoint with backbone=.")
+        record = Record(backbone=plain.base_model_name_or_path, revision=plain.revision)
+
+    ours = {name: options[name] for name in inspect.signature(NumValueConfig).parameters if name in options}
+    others = {name: value for name, value in options.items() if name not in (*ours, "revision", "subfolder")}
+    model = load_backbone(source, record, given, others, {} if record.attached else ours)
+    if find_file(source, "tokenizer_config.json", **hub):
+        tokenizer = load_tokenizer(source, **options)
+    elif record.attached:
+        raise NumValueError(f"{source} has lost its tokenizer. Save there the one that attach returned.")
+    else:
+        tokenizer = load_tokenizer(model.name_or_path, **others, revision=origin(model).revision)
+    if record.attached:
+        grown = attach(model, tokenizer)[0]  # for the new row and the spellings. The adapter keeps its own config.
+        stored = {**record.attached, **ours, "spelling_shape": grown.spellings.shape}
+        config = NumValueConfig(**stored, text_config=model.config)
+        if record.num_bias is not None:
+            model.get_output_embeddings().bias.data[config.num_token_id] = record.num_bias
+        model = _wrap(model, config, grown.spellings, tokenizer)
+    if record.generation_config is not None:
+        model.generation_config = GenerationConfig.from_dict(record.generation_config)
+    origin(model).tokenizer = tokenizer
+    return with_adapter(model, config_file.parent, record if path else None), tokenizer
 
 
-def load_tokenizer(source: str | os.PathLike[str], **options: Any) -> PreTrainedTokenizerBase:
-    shared = {name: options[name] for name in _HUB_OPTIONS if name in options}
-    with loading("tokenizer", source):
-        return AutoTokenizer.from_pretrained(source, **{"trust_remote_code": False, **shared})
+def _wrap(
+    backbone: PreTrainedModel, config: NumValueConfig, table: torch.Tensor, tokenizer: Any
+) -> NumValueForCausalLM:
+    model = NumValueForCausalLM(config, backbone)
+    model.spellings.copy_(table)
+    model.generation_config = backbone.generation_config
+    origin(model).tokenizer = tokenizer
+    for name in vars(backbone).keys() & _PLACEMENT:
+        setattr(model, name, getattr(backbone, name))
+    return model
 
 
-@contextmanager
-def loading(what: str, source: str | os.PathLike[str]) -> Iterator[None]:
-    """Turn the failures of `from_pretrained` into one message."""
-    try:
-        yield
-    except NumValueError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        folder = Path(source)
-        if not folder.is_dir():
-            problem = "there is no such folder, and no such model could be fetched from the hub. Check the name"
-        elif what == "model" and (folder / "recipe.yaml").exists() and not (folder / "config.json").exists():
-            problem = f"its training has not finished. Go on with: numvalue train --out {source} --resume"
-        else:
-            cause = " ".join(str(error).split())
-            problem = f"it is missing or damaged, so save it again with save_pretrained. transformers says: {cause}"
-        raise NumValueError(f"Cannot load a {what} from {source}: {problem.rstrip('.')}.") from error
+def _check_quantisation(backbone: Any) -> None:
+    quantizer = getattr(backbone, "hf_quantizer", None)
+    if quantizer is None:
+        return
+    if not isinstance(quantizer.quantization_config, BitsAndBytesConfig):
+        raise NumValueError(
+            f"The backbone is quantised by {type(quantizer).__name__}, but numvalue trains only over bitsandbytes. "
+            "Load it unquantised, or with a BitsAndBytesConfig."
+        )
+    if type(backbone.get_output_embeddings()) is not torch.nn.Linear:
+        raise NumValueError(
+            f"The backbone's output layer is quantised, so it cannot get a row for {NUM_TOKEN}. "
+            "Name that layer in llm_int8_skip_modules, such as ['lm_head']."
+        )
 
 
 def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
-from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from numvalue.errors import NumValueError, check_version
 from numvalue.losses.composite import CrossEntropy, Losses
@@ -60,7 +59,9 @@ def compute_loss_func(
     return TrainerLoss(Combined(tokenizer, shift, losses, cross_entropy))
 
 
-def _callback(loss: TrainerLoss) -> TrainerCallback:
+def _callback(loss: TrainerLoss) -> Any:
+    from transformers.trainer_callback import ExportableState, TrainerCallback  # which imports peft, if it is there
+
     # A class for each loss, since Trainer may build a stateful callback anew from its type alone.
     class NumValueLossCallback(TrainerCallback, ExportableState):
         logged_at = 0

@@ -13,7 +13,9 @@ from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite
 from numvalue.losses.targets import Targets
 from numvalue.losses.vocabulary import Vocabulary
+from numvalue.modeling.adapters import prepare_adapter
 from numvalue.modeling.backbone import Pass, Request, run_backbone
+from numvalue.modeling.card import CardMixin
 from numvalue.modeling.compat import CACHE
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.embedding import Projection, ValueEmbedding
@@ -34,7 +36,7 @@ from numvalue.modeling.values import Numbers, read_numbers, spelled_texts
 from numvalue.numerals import parse_numeral
 
 
-class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
+class NumValueForCausalLM(CardMixin, PreTrainedModel, NumValueGenerationMixin):
     """A backbone, an encoder f(x) and a projection proj(h). Make one with `attach` or `from_pretrained`."""
 
     config: NumValueConfig
@@ -45,6 +47,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
     # The backbone checks for itself what it supports.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
     _no_split_modules = ("ValueEmbedding", "Projection")
+    _keep_in_fp32_modules = ("encoder", "projection")  # which also keeps a quantiser off them
     spellings: Tensor
     #: How the last `forward` over a whole text made its projected pass.
     last_second_pass: SecondPass | None = None
@@ -142,6 +145,7 @@ class NumValueForCausalLM(PreTrainedModel, NumValueGenerationMixin):
         """
         if input_ids is None or kwargs.get("inputs_embeds") is not None:
             raise NumValueError("A numvalue model reads values from token ids. Pass input_ids, not inputs_embeds.")
+        prepare_adapter(self, training=self.training and labels is not None)
         cache = past_key_values if cache is None else cache
         if use_cache is None and labels is not None and cache is None:
             use_cache = False

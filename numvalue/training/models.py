@@ -8,7 +8,6 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
@@ -17,9 +16,10 @@ from transformers import (
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from numvalue.attach import attach, load, load_model, load_tokenizer, loading
+from numvalue.attach import attach, load
 from numvalue.errors import NumValueError, suggest
 from numvalue.modeling.configuration import NumValueConfig
+from numvalue.pretrained import load_config, load_model, load_tokenizer
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT, token_bytes
 from numvalue.tokenization.vocabulary import build_tokenizer
@@ -36,8 +36,7 @@ def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
     hub = {"revision": settings.revision}
     stored = None
     if settings.name is not None:
-        with loading("model", settings.name):
-            stored = AutoConfig.from_pretrained(settings.name, trust_remote_code=False, **hub)
+        stored = load_config(settings.name, **hub)
     options = recipe.method.model_dump(exclude={"name"}, exclude_none=True)
     if isinstance(stored, NumValueConfig):
         return _trained_further(recipe, stored, options)

@@ -1,0 +1,1 @@
+"""What an adapter stores beside its weights."""

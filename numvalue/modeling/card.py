@@ -1,0 +1,50 @@
+"""The part of a model card that says how to install and load."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard
+
+from numvalue.modeling.configuration import INSTALL_COMMAND
+
+CARD_FILE = "README.md"
+PEFT_INSTALL_COMMAND = 'pip install "PATH_TO_CLONE[peft]" or pip install "numvalue[peft] @ git+REPOSITORY_URL"'
+
+_ANY_NAME = "FOLDER_OR_HUB_ID"
+_BLANK_TITLE = "# Model Card for Model ID"  # of the form that transformers and peft leave unfilled
+
+
+def usage(*, adapter: bool, name: str = _ANY_NAME) -> str:
+    commands = PEFT_INSTALL_COMMAND.replace(" or ", "\n# or: ") if adapter else INSTALL_COMMAND
+    what = "This is a LoRA adapter, and `load` fetches its backbone too. " if adapter else ""
+    return (
+        f"## Use\n\n{what}Loading needs numvalue, which is not on PyPI. Install it from its repository:\n\n"
+        f"```sh\n{commands}\n```\n\n"
+        f'```python\nimport numvalue\n\nmodel, tokenizer = numvalue.load("{name}")\n'
+        'print(numvalue.complete(model, tokenizer, ["12.5 + 7 ="]))\n```'
+    )
+
+
+def add_usage(folder: Path, *, adapter: bool, name: str = _ANY_NAME, base_model: str | None = None) -> None:
+    """Add `usage` to the folder's card, and keep whatever someone has written in it."""
+    path = folder / CARD_FILE
+    card: Any = ModelCard.load(path) if path.exists() else ModelCard(f"---\ntags: []\n---\n{_BLANK_TITLE}")
+    text = card.text.strip()
+    if text.startswith(_BLANK_TITLE):
+        text = "# A causal language model with value-aware numbers\n\nThe method is from arXiv:2601.09706."
+    if "numvalue.load(" not in text:
+        text += f"\n\n{usage(adapter=adapter)}"
+    card.text = f"\n{text.replace(_ANY_NAME, name)}\n"
+    card.data.tags = list(dict.fromkeys([*(card.data.tags or ()), "numvalue"]))
+    card.data.library_name = "peft" if adapter else "transformers"
+    card.data.pipeline_tag = "text-generation"
+    card.data.base_model = base_model or card.data.base_model or None
+    card.save(path)
+
+
+class CardMixin:
+    """`push_to_hub` and `save_pretrained(push_to_hub=True)` both write their own card last, and then call this."""
+
+    def _upload_modified_files(self, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        add_usage(Path(working_dir), adapter=False, name=repo_id)
+        return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)  # type: ignore[misc]
