@@ -17,6 +17,7 @@ from numvalue.modeling.values import NumberDigits
 from numvalue.numerals import Number, find_numbers
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.vocabulary import build_tokenizer
+from numvalue.warmup import warm_up
 
 if TYPE_CHECKING:
     from numvalue.eval.runner import complete, evaluate
@@ -42,6 +43,7 @@ __all__ = [
     "register_encoder",
     "split_digits",
     "train",
+    "warm_up",
 ]
 
 AutoConfig.register(NumValueConfig.model_type, NumValueConfig, exist_ok=True)

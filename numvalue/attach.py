@@ -27,7 +27,7 @@ from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import NUM_TOKEN
-from numvalue.pretrained import find_file, hub_options, load_model, load_tokenizer, loading
+from numvalue.pretrained import find_file, hub_options, load_model, load_tokenizer, loading, refuse_adapter
 from numvalue.tokenization import digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT
 from numvalue.tokenization.tokenizer import add_number_rule
@@ -102,6 +102,7 @@ def attach(
     encoder_class(NumValueConfig(**options))
     objective = Composite(losses, cross_entropy)
     if isinstance(backbone, str | os.PathLike):
+        refuse_adapter(backbone, **load_options)
         source, backbone = backbone, load_model(backbone, **load_options)
         tokenizer = load_tokenizer(source, **load_options) if tokenizer is None else tokenizer
     elif load_options:
@@ -111,6 +112,7 @@ def attach(
     elif tokenizer is None:
         raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
     _check_quantisation(backbone)
+    _check_offloading(backbone)
     _check_backbone(backbone, tokenizer)
 
     tokenizer, spellings = add_number_rule(digits.split_digits(tokenizer) if split_digits else tokenizer)
@@ -175,15 +177,21 @@ def _load_adapter(source: Any, config_file: Path, given: Any, options: dict[str,
     else:  # not from lora_config
         with loading("model", source):
             plain = peft.PeftConfig.from_pretrained(str(config_file.parent))
-        if "projection" in (getattr(plain, "modules_to_save", None) or ()) and given is None:
-            raise NumValueError(f"{source} lacks {RECORD_FILE}. Restore it, or name the checkpoint with backbone=.")
         record = Record(backbone=plain.base_model_name_or_path, revision=plain.revision)
 
     ours = {name: options[name] for name in inspect.signature(NumValueConfig).parameters if name in options}
     others = {name: value for name, value in options.items() if name not in (*ours, "revision", "subfolder")}
     model = load_backbone(source, record, given, others, {} if record.attached else ours)
+    if (
+        not path
+        and "projection" in (getattr(plain, "modules_to_save", None) or ())
+        and not hasattr(model, "projection")
+    ):
+        raise NumValueError(
+            f"{source} lacks {RECORD_FILE}. Restore it, or attach as in training and pass that model as backbone=."
+        )
     if find_file(source, "tokenizer_config.json", **hub):
-        tokenizer = load_tokenizer(source, **options)
+        tokenizer = load_tokenizer(source, alone=True, **options)
     elif record.attached:
         raise NumValueError(f"{source} has lost its tokenizer. Save there the one that attach returned.")
     else:
@@ -226,6 +234,17 @@ def _check_quantisation(backbone: Any) -> None:
         raise NumValueError(
             f"The backbone's output layer is quantised, so it cannot get a row for {NUM_TOKEN}. "
             "Name that layer in llm_int8_skip_modules, such as ['lm_head']."
+        )
+
+
+def _check_offloading(backbone: Any) -> None:
+    if getattr(backbone, "hf_device_map", None) is None:
+        return
+    layers = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
+    if any(layer is not None and layer.weight.is_meta for layer in layers):
+        raise NumValueError(
+            f"This device_map offloads the embeddings or the output layer, so they cannot get a row for {NUM_TOKEN}. "
+            "Keep both on the device."
         )
 
 

@@ -45,6 +45,7 @@ def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConf
     for name in options.keys() - known:
         raise NumValueError(f"peft.LoraConfig has no option {name!r}. {suggest(name, known) or 'Remove it.'}")
 
+    _refuse_offloading(model)
     backbone = model.backbone if isinstance(model, NumValueForCausalLM) else model
     layers = _linear_layers(backbone)
     if options.get("target_modules") in (None, "all-linear"):
@@ -65,6 +66,7 @@ def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConf
 def with_adapter(model: PreTrainedModel, folder: Path, record: Record | None) -> "PeftModel":
     """`model` under the adapter in a local folder: in eval mode and ready to be trained, as any loaded model is."""
     peft = import_peft()
+    _refuse_offloading(model)
     try:
         config = peft.PeftConfig.from_pretrained(str(folder))
         if record is not None:
@@ -88,6 +90,15 @@ def _config_class() -> Any:
     from numvalue.adapters.config import NumValueLoraConfig
 
     return NumValueLoraConfig
+
+
+def _refuse_offloading(model: PreTrainedModel) -> None:
+    """peft would place the model anew, by the names that its weights had before `attach`."""
+    if isinstance(model, NumValueForCausalLM) and any(weight.is_meta for weight in model.parameters()):
+        raise NumValueError(
+            "This device_map offloads weights, which an adapter over a numvalue model does not support. "
+            "Leave out the offloading, or merge the adapter and load the checkpoint with that device_map."
+        )
 
 
 def _linear_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:

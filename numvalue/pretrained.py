@@ -48,10 +48,11 @@ def load_config(source: Source, **options: Any) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(source, trust_remote_code=trust, **hub_options(options))
 
 
-def load_tokenizer(source: Source, **options: Any) -> PreTrainedTokenizerBase:
-    trust = options.get("trust_remote_code", False)
+def load_tokenizer(source: Source, *, alone: bool = False, **options: Any) -> PreTrainedTokenizerBase:
+    """`alone` where no model's config lies beside it. Offline, transformers would fail to look for one."""
+    trust, config = options.get("trust_remote_code", False), PreTrainedConfig() if alone else None
     with loading("tokenizer", source):
-        return AutoTokenizer.from_pretrained(source, trust_remote_code=trust, **hub_options(options))
+        return AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=trust, **hub_options(options))
 
 
 def find_file(source: Source, name: str, **options: Any) -> Path | None:
@@ -61,6 +62,14 @@ def find_file(source: Source, name: str, **options: Any) -> Path | None:
     except (OSError, ValueError):
         return None
     return None if path is None else Path(path)
+
+
+def refuse_adapter(source: Source, **options: Any) -> None:
+    if find_file(source, ADAPTER_CONFIG_NAME, **options):
+        raise NumValueError(
+            f"{source} is an adapter, so it cannot be a backbone. Merge it first: open it with numvalue.load, "
+            "and save model.merge_and_unload() and the tokenizer to a new folder."
+        )
 
 
 def has_model(folder: Path) -> bool:

@@ -14,12 +14,25 @@ MAY_IMPORT = {
     "tokenization": {"numerals"},
     "data": {"numerals"},
     "modeling": {"numerals", "losses"},
+    "warmup": {"modeling"},
     "pretrained": {"modeling"},
     "adapters": {"modeling", "pretrained"},
     "lora": {"modeling", "adapters"},
     "attach": {"numerals", "losses", "tokenization", "modeling", "pretrained", "adapters", "lora"},
     "eval": {"numerals", "losses", "tokenization", "data", "modeling", "attach"},
-    "training": {"numerals", "losses", "tokenization", "data", "modeling", "pretrained", "lora", "attach", "eval"},
+    "training": {
+        "numerals",
+        "losses",
+        "tokenization",
+        "data",
+        "modeling",
+        "pretrained",
+        "adapters",
+        "lora",
+        "warmup",
+        "attach",
+        "eval",
+    },
 }
 
 

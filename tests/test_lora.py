@@ -59,7 +59,9 @@ def trained(save_backbone, batch, tmp_path):
     return model
 
 
-@pytest.mark.parametrize(("kind", "tied"), [("llama", False), ("llama", True), ("gpt2", True), ("phi", False)])
+@pytest.mark.parametrize(
+    ("kind", "tied"), [("llama", False), ("llama", True), ("gpt2", True), ("phi", False), ("mixtral", False)]
+)
 def test_an_adapter_holds_our_parts_and_survives_loading_and_merging(kind, tied, save_backbone, batch, tmp_path):
     options = {"encoder": "mlp", "place_values": True, "rec_weight": 0.5, "cross_entropy": "tfidf"}
     model, tokenizer = numvalue.attach(save_backbone(kind, tie_word_embeddings=tied), encoder_size=16, **options)

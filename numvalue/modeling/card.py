@@ -10,11 +10,11 @@ from numvalue.modeling.configuration import INSTALL_COMMAND
 CARD_FILE = "README.md"
 PEFT_INSTALL_COMMAND = 'pip install "PATH_TO_CLONE[peft]" or pip install "numvalue[peft] @ git+REPOSITORY_URL"'
 
-_ANY_NAME = "FOLDER_OR_HUB_ID"
+ANY_NAME = "FOLDER_OR_HUB_ID"
 _BLANK_TITLE = "# Model Card for Model ID"  # of the form that transformers and peft leave unfilled
 
 
-def usage(*, adapter: bool, name: str = _ANY_NAME) -> str:
+def usage(*, adapter: bool, name: str = ANY_NAME) -> str:
     commands = PEFT_INSTALL_COMMAND.replace(" or ", "\n# or: ") if adapter else INSTALL_COMMAND
     what = "This is a LoRA adapter, and `load` fetches its backbone too. " if adapter else ""
     return (
@@ -25,7 +25,7 @@ def usage(*, adapter: bool, name: str = _ANY_NAME) -> str:
     )
 
 
-def add_usage(folder: Path, *, adapter: bool, name: str = _ANY_NAME, base_model: str | None = None) -> None:
+def add_usage(folder: Path, *, adapter: bool, name: str = ANY_NAME, base_model: str | None = None) -> None:
     """Add `usage` to the folder's card, and keep whatever someone has written in it."""
     path = folder / CARD_FILE
     card: Any = ModelCard.load(path) if path.exists() else ModelCard(f"---\ntags: []\n---\n{_BLANK_TITLE}")
@@ -34,7 +34,7 @@ def add_usage(folder: Path, *, adapter: bool, name: str = _ANY_NAME, base_model:
         text = "# A causal language model with value-aware numbers\n\nThe method is from arXiv:2601.09706."
     if "numvalue.load(" not in text:
         text += f"\n\n{usage(adapter=adapter)}"
-    card.text = f"\n{text.replace(_ANY_NAME, name)}\n"
+    card.text = f"\n{text.replace(ANY_NAME, name)}\n"
     card.data.tags = list(dict.fromkeys([*(card.data.tags or ()), "numvalue"]))
     card.data.library_name = "peft" if adapter else "transformers"
     card.data.pipeline_tag = "text-generation"

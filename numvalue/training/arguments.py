@@ -57,6 +57,7 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
         "dataloader_pin_memory": torch.cuda.is_available() and not cpu,
         **recipe.training.arguments,
         "remove_unused_columns": False,
+        "push_to_hub": False,  # see `publish`
     }
     if not evaluates:
         values["eval_strategy"] = "no"
@@ -73,7 +74,7 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
         _rehearse(arguments)
     except (ValueError, TypeError, RuntimeError, ImportError) as error:
         raise NumValueError(f"The recipe's training section needs mending: {' '.join(str(error).split())}") from None
-    check_fsdp(arguments)
+    check_fsdp(arguments, recipe)
     if processes.count() == 1 and arguments.device.type == "cuda" and (gpus := torch.cuda.device_count()) > 1:
         logger.warning(
             "Training on one of %d GPUs. To use all: torchrun --nproc_per_node %d -m numvalue train ...", gpus, gpus

@@ -13,12 +13,18 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel, TrainingArguments
 
 from numvalue.errors import NumValueError
+from numvalue.training.recipe import Recipe
 
 
-def check_fsdp(arguments: TrainingArguments) -> None:
+def check_fsdp(arguments: TrainingArguments, recipe: Recipe) -> None:
     """Refuse FSDP where accelerate would leave it out in silence, and in forms that a run cannot use."""
     if not arguments.fsdp and not parse_flag_from_env("ACCELERATE_USE_FSDP"):
         return
+    if recipe.lora is not None or recipe.warmup_steps:
+        raise NumValueError(
+            "A run cannot join FSDP with lora or method.warmup_steps. Remove those, or leave out training.fsdp and "
+            "--use_fsdp: several processes then train with DDP."
+        )
     if not _can_shard(arguments):
         raise NumValueError(
             "FSDP needs GPUs, and a start by torchrun or accelerate launch. "

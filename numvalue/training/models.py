@@ -1,6 +1,7 @@
 """A recipe's model and tokenizer."""
 
 import copy
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,9 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from numvalue.attach import attach, load
 from numvalue.errors import NumValueError, suggest
+from numvalue.lora import import_peft, lora_config
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.pretrained import load_config, load_model, load_tokenizer
+from numvalue.pretrained import load_config, load_model, load_tokenizer, refuse_adapter
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT, token_bytes
 from numvalue.tokenization.vocabulary import build_tokenizer
@@ -32,12 +34,28 @@ Pair = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
     """The untrained model. `texts` are asked for only if a vocabulary must be built."""
+    if recipe.lora is None:
+        return _whole_model(recipe, texts)
+    peft = import_peft()
+    model, tokenizer = _whole_model(recipe, texts)
+    config = lora_config(model, **recipe.lora.model_dump(exclude_none=True))
+    try:
+        return peft.get_peft_model(model, config), tokenizer
+    except (ValueError, TypeError, re.error) as error:
+        cause = " ".join(str(error).split())[:400]
+        raise NumValueError(
+            f"lora.target_modules must name linear layers of the backbone. peft says: {cause}"
+        ) from error
+
+
+def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
     settings = recipe.backbone
-    hub = {"revision": settings.revision}
+    hub: dict[str, Any] = {"revision": settings.revision}
     stored = None
     if settings.name is not None:
+        refuse_adapter(settings.name, **hub)
         stored = load_config(settings.name, **hub)
-    options = recipe.method.model_dump(exclude={"name"}, exclude_none=True)
+    options = recipe.method.model_dump(exclude={"name", "warmup_steps"}, exclude_none=True)
     if isinstance(stored, NumValueConfig):
         return _trained_further(recipe, stored, options)
 

@@ -85,7 +85,7 @@ def split_parameters(model: Any) -> dict[str, list[nn.Parameter]]:
     backbone = getattr(model, "backbone", model) if model.config.model_type == "numvalue" else model
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     matrices = {weight for weight in backbone.parameters() if weight.ndim == 2}
-    matrices.discard(backbone.get_output_embeddings().weight)
+    matrices.difference_update(backbone.get_output_embeddings().parameters())
     parts: dict[str, list[nn.Parameter]] = {"embeddings": [], "matrices": [], "rest": []}
     for weight in model.parameters():
         if weight.requires_grad:

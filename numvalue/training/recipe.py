@@ -8,6 +8,7 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     TypeAdapter,
@@ -36,6 +37,7 @@ _NOT_IN_RECIPES = {
     "output_dir": "use --out",
     "resume_from_checkpoint": "use --resume",
     "hub_token": "the recipe is saved with the run, so set HF_TOKEN instead",
+    "hub_strategy": "a run is pushed once, at its end and without its checkpoints, which hold pickles",
     "auto_find_batch_size": "choose per_device_train_batch_size",
 }
 
@@ -86,9 +88,10 @@ class Backbone(Section):
 
 
 class Method(Section):
-    """`name`, and the options of `attach`, whose defaults hold for those left out."""
+    """`name`, `warmup_steps`, and the options of `attach`, whose defaults hold for those left out."""
 
     name: Literal["numvalue", "plain"] = "numvalue"
+    warmup_steps: NonNegativeInt = 0
     encoder: str | None = None
     encoder_size: PositiveInt | None = None
     encoder_options: dict[str, Any] | None = None
@@ -172,7 +175,20 @@ class Training(Section):
                 raise ValueError(f"{name} is {value!r}. Make it greater than 0")
         if self.muon is not None and "optim" in self.arguments:
             raise ValueError("optim and muon each choose the optimizer. Remove one (muon: null)")
+        if self.arguments.get("push_to_hub") and not self.arguments.get("hub_model_id"):
+            raise ValueError("push_to_hub needs hub_model_id, such as USER/NAME")
         return self
+
+
+class Lora(Section):
+    """Options of `lora_config`, whose defaults hold for those left out."""
+
+    r: PositiveInt = 8
+    lora_alpha: PositiveFloat | None = None
+    lora_dropout: Share = 0.0
+    target_modules: list[str] | str | None = None
+    use_rslora: bool = False
+    use_dora: bool = False
 
 
 class Eval(Section):
@@ -188,13 +204,21 @@ class Recipe(Section):
     method: Method = Method()
     data: Data = Data()
     training: Training = Training()
+    lora: Lora | None = None
     eval: Eval = Eval()
+
+    @property
+    def warmup_steps(self) -> int:
+        """The first steps, which train only our parts. A plain model has none."""
+        return self.method.warmup_steps if self.method.name == "numvalue" else 0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         arguments = self.training.arguments
         if self.data.file is None and arguments.get("max_steps", 0) < 1:
             raise ValueError("the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file")
+        if self.lora is not None and not self.backbone.pretrained:
+            raise ValueError("lora adapts pretrained weights. Name them in backbone.name, or set lora: null")
         if self.method.name == "numvalue" and arguments.get("label_smoothing_factor"):
             raise ValueError("training.label_smoothing_factor is for method.name plain only. Remove it")
         if arguments.get("label_smoothing_factor") and (self.method.losses or self.method.cross_entropy):

@@ -10,20 +10,22 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import ModelCardData
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import CONFIG_NAME
 
+from numvalue.adapters.record import hub_id
 from numvalue.errors import NumValueError, check_version
 from numvalue.eval import processes
 from numvalue.eval.report import PREDICTIONS_FILE, RESULTS_FILE, headline
 from numvalue.folders import in_use, partial_path, write_json, writing
-from numvalue.modeling.configuration import INSTALL_COMMAND
+from numvalue.modeling.card import CARD_FILE, usage
+from numvalue.pretrained import MODEL_MARKS
 from numvalue.training.progress import LOG_FILE
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import load_recipe, save_recipe
 
 FORMAT_VERSION = 1
-RECIPE_FILE, RUN_FILE, CARD_FILE = "recipe.yaml", "run.json", "README.md"
+RECIPE_FILE, RUN_FILE = "recipe.yaml", "run.json"
 
 _PACKAGES = ("numvalue", "torch", "transformers", "tokenizers")
 # What a resumed run may change: how far it goes, and what it reports on the way.
@@ -35,6 +37,8 @@ _MAY_CHANGE = (
     "eval_",
     "per_device_eval_",
     "dataloader_num_workers",
+    "push_to_hub",
+    "hub_",
 )
 
 
@@ -54,7 +58,8 @@ def start(folder: Path, recipe: Recipe, seed: int) -> None:
     draft = partial_path(folder / RECIPE_FILE)
     save_recipe(recipe, draft)
     draft.replace(folder / RECIPE_FILE)
-    versions = {"python": platform.python_version(), **{name: version(name) for name in _PACKAGES}}
+    packages = _PACKAGES if recipe.lora is None else (*_PACKAGES, "peft")
+    versions = {"python": platform.python_version(), **{name: version(name) for name in packages}}
     facts = {"seed": seed, "processes": processes.count(), "versions": versions, "sha256": _digests(recipe)}
     write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **facts})
 
@@ -62,9 +67,10 @@ def start(folder: Path, recipe: Recipe, seed: int) -> None:
 def check_same_run(folder: Path, recipe: Recipe) -> None:
     """Refuse to resume with other settings, other data or another number of processes."""
     before, now = load_recipe(stored_recipe(folder)).model_dump(), recipe.model_dump()
-    for section in ("backbone", "method", "data", "training", "eval"):
-        for key in sorted({*before[section], *now[section]}):
-            was, asked = before[section].get(key), now[section].get(key)
+    for section in ("backbone", "method", "data", "training", "lora", "eval"):
+        old, new = before[section] or {}, now[section] or {}
+        for key in {**old, **new}:
+            was, asked = old.get(key), new.get(key)
             if was != asked and not (section == "training" and key.startswith(_MAY_CHANGE)):
                 raise NumValueError(
                     f"{folder} was started with {section}.{key} = {was!r}, not {asked!r}. "
@@ -88,10 +94,6 @@ def resume_command(folder: Path, count: int) -> str:
     return f"{launcher}numvalue train --out {shlex.quote(str(folder))} --resume"
 
 
-def has_model(folder: Path) -> bool:
-    return (folder / CONFIG_NAME).exists()
-
-
 def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Replace the folder's model, and remove the former one's scores.
 
@@ -100,9 +102,9 @@ def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokeni
     draft = partial_path(folder / "model")
     model.save_pretrained(draft)  # not trainer.save_model, which adds a pickle
     tokenizer.save_pretrained(draft)
-    for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, CONFIG_NAME):
+    for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, *MODEL_MARKS):
         (folder / name).unlink(missing_ok=True)
-    for path in sorted(draft.iterdir(), key=lambda path: path.name == CONFIG_NAME):
+    for path in sorted(draft.iterdir(), key=lambda path: path.name in MODEL_MARKS):
         if (folder / path.name).is_dir():  # a tokenizer's further chat templates
             shutil.rmtree(folder / path.name)
         path.replace(folder / path.name)
@@ -110,20 +112,20 @@ def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokeni
 
 
 def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any] | None) -> None:
-    plain = recipe.method.name == "plain"
+    plain, adapter = recipe.method.name == "plain", recipe.lora is not None
+    facts: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
+    base = hub_id(recipe.backbone.name) if recipe.backbone.pretrained else None
     lines = [
-        "---\nlibrary_name: transformers\npipeline_tag: text-generation\ntags: [numvalue]\n---",
+        f"---\n{ModelCardData(**facts, tags=['numvalue'], base_model=base).to_yaml()}\n---",
         f"# A causal language model with {'plain tokens' if plain else 'value-aware numbers'}",
         f"Trained with numvalue for {steps} steps. `{RECIPE_FILE}` has the settings.",
     ]
     if results is not None:
         lines.append(f"By greedy generation on the run's test set: {headline(results)}.")
     if not plain:
-        lines += [
-            "The method is from arXiv:2601.09706. Loading needs numvalue, which is not on PyPI. Install it from its "
-            f"repository with `{INSTALL_COMMAND}`.",
-            '```python\nimport numvalue\n\nmodel, tokenizer = numvalue.load("FOLDER_OR_HUB_ID")\n```',
-        ]
+        lines.append("The method is from arXiv:2601.09706.")
+    if adapter or not plain:
+        lines.append(usage(adapter=adapter))
     with writing(folder / CARD_FILE) as file:
         file.write("\n\n".join(lines) + "\n")
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from transformers import TrainingArguments
 
 from numvalue.errors import NumValueError
+from numvalue.pretrained import has_model
 from numvalue.training import checkpoints, record
 from numvalue.training.progress import logged
 from numvalue.training.recipe import Recipe
@@ -35,7 +36,7 @@ def find_start(folder: Path, recipe: Recipe, arguments: TrainingArguments) -> St
     record.check_same_run(folder, recipe)
     checkpoint = checkpoints.last_whole(folder)
     if checkpoint is None:
-        if not record.has_model(folder):
+        if not has_model(folder):
             return Start()
         return Start(max((entry["step"] for entry in logged(folder)), default=0), folder)  # only scoring is left
     if arguments.save_only_model and not (checkpoint.path / "scheduler.pt").exists():

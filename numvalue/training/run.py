@@ -18,7 +18,7 @@ from numvalue.eval import processes, report
 from numvalue.eval.rows import Row, check_limits, encode, padding_id
 from numvalue.eval.runner import Questions, answer
 from numvalue.folders import next_free, reserved, unused
-from numvalue.training import checkpoints, record
+from numvalue.training import checkpoints, publish, record
 from numvalue.training.arguments import build_arguments, connect
 from numvalue.training.batches import data_seed, global_batch_size
 from numvalue.training.collator import Collator
@@ -81,6 +81,7 @@ def train(
         test = Questions.of(splits.test, tokenizer, model.config)
         trainer = _trainer(model, tokenizer, splits, arguments, interrupts)
         start.check(folder, trainer.last_step)
+    repository = processes.on_main(lambda: publish.open_repository(settings))
 
     with ExitStack() as stack:
         stack.enter_context(interrupts.handled())
@@ -88,7 +89,8 @@ def train(
             if processes.is_main():
                 stack.enter_context(reserved(folder))
                 _begin(folder, settings, arguments.seed, start, begun)
-        logger.info("Training %s parameters in %s, from step %d.", f"{model.num_parameters():,}", folder, start.step)
+        trained = f"{model.num_parameters(only_trainable=True):,}"
+        logger.info("Training %s parameters in %s, from step %d.", trained, folder, start.step)
         if start.step < trainer.last_step:
             model, step = _fit(trainer, start), trainer.state.global_step
         else:
@@ -113,6 +115,8 @@ def train(
             results["seen_in_training"] = splits.seen
             processes.on_main(lambda: report.save(results, folder))
         processes.on_main(lambda: record.write_card(folder, settings, step, results))
+        if repository is not None:
+            processes.on_main(lambda: publish.push(folder, settings, repository, processes.count()))
     return Run(folder, model, tokenizer, results)
 
 
@@ -184,5 +188,6 @@ def _trainer(
         shuffle=splits.train is not None and arguments.train_sampling_strategy == "random",
         periodic=Questions(splits.periodic, rows(splits.periodic), fallback_count=0),
         muon=splits.recipe.training.muon,
+        warmup_steps=splits.recipe.warmup_steps,
         interrupts=interrupts,
     )

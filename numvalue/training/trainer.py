@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from numvalue.training.objectives import Objective
 from numvalue.training.optimizer import muon_optimizer
 from numvalue.training.recipe import Muon
 from numvalue.training.terms import Terms, check_weights
+from numvalue.warmup import warm_up
 
 
 class _OwnIntervals(TrainerCallback):
@@ -30,6 +31,21 @@ class _OwnIntervals(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.compute_steps(args, state.max_steps)
+
+
+class _WarmUp(TrainerCallback):
+    """Goes by the step alone, and ends before that step is saved, so a run resumes exactly from any checkpoint."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps, self.stack = steps, ExitStack()
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        if state.global_step < self.steps:
+            self.stack.enter_context(warm_up(model))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step == self.steps:
+            self.stack.close()
 
 
 class RecipeTrainer(Trainer):
@@ -42,6 +58,7 @@ class RecipeTrainer(Trainer):
         shuffle: bool,
         periodic: Questions,
         muon: Muon | None,
+        warmup_steps: int,
         interrupts: Interrupts,
         **kwargs: Any,
     ) -> None:
@@ -63,6 +80,8 @@ class RecipeTrainer(Trainer):
             if 0 < (share := getattr(self.args, name) or 0) < 1:
                 setattr(self.args, name, math.ceil(self.last_step * share))
         self.add_callback(_OwnIntervals())
+        self._warm_up = _WarmUp(warmup_steps)
+        self.add_callback(self._warm_up)
 
     @property
     def last_step(self) -> int:
@@ -74,7 +93,8 @@ class RecipeTrainer(Trainer):
         self._first_step = self._saved_step = 0 if checkpoint is None else checkpoint.step
         if not processes.is_main():
             torch.manual_seed(self.args.seed + processes.rank())  # its own dropout
-        self.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint.path))
+        with self._warm_up.stack:
+            self.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint.path))
         check_weights(self.model.parameters(), self.state.global_step)
         return self.model if self._whole is None else self._whole.update(self.model).to(self.args.device)
 
