@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from numvalue import data, losses, memorisation
 from numvalue.attach import attach, load
 from numvalue.errors import NumValueError
+from numvalue.lora import lora_config
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import register_encoder
 from numvalue.modeling.model import NumValueForCausalLM
@@ -16,6 +17,7 @@ from numvalue.modeling.values import NumberDigits
 from numvalue.numerals import Number, find_numbers
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.vocabulary import build_tokenizer
+from numvalue.warmup import warm_up
 
 if TYPE_CHECKING:
     from numvalue.eval.runner import complete, evaluate
@@ -36,6 +38,7 @@ __all__ = [
     "evaluate",
     "find_numbers",
     "load",
+    "lora_config",
     "losses",
     "memorisation",
     "perplexity",
@@ -43,6 +46,7 @@ __all__ = [
     "score",
     "split_digits",
     "train",
+    "warm_up",
 ]
 
 AutoConfig.register(NumValueConfig.model_type, NumValueConfig, exist_ok=True)

@@ -15,7 +15,7 @@ def blocks(page, language):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/losses.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/losses.md", "docs/lora.md"])
 def test_a_pages_python_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
@@ -50,6 +50,12 @@ def test_the_chat_recipe_is_valid():
     (text,) = blocks("docs/chat.md", "yaml")
 
     assert load_recipe(yaml.safe_load(text)).data.file == "chats.jsonl"
+
+
+def test_the_lora_recipe_is_valid():
+    (text,) = blocks("docs/lora.md", "yaml")
+
+    assert load_recipe(yaml.safe_load(text)).lora.r == 16
 
 
 def test_the_example_recipe_is_valid():
