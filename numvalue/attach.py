@@ -119,8 +119,7 @@ def attach(
     if objective.choices:
         objective.use(tokenizer)
     num_token_id = tokenizer.convert_tokens_to_ids(NUM_TOKEN)
-    measured = start.measure(backbone, num_token_id)
-    start.add_row(backbone, num_token_id, _openers(tokenizer, num_token_id))
+    measured = start.make_room(backbone, num_token_id, _openers(tokenizer, num_token_id))
     table = spelling_table(spellings)
     config = NumValueConfig(
         text_config=backbone.config,

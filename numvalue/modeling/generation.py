@@ -186,6 +186,9 @@ class NumValueGenerationMixin(GenerationMixin):
         """RWKV's state, for one, is no `Cache`. Such a backbone reads the whole text at each step."""
         return not {CACHE, "past_key_values"}.isdisjoint(inspect.signature(self.backbone.forward).parameters)
 
+    def _supports_default_dynamic_cache(self) -> bool:
+        return bool(self.backbone._supports_default_dynamic_cache())
+
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """The stock `generate()`. The prompt's numbers are given, or those that `given_mask` marks."""
         if not self._takes_cache:

@@ -1,5 +1,6 @@
 """What `attach` does to a backbone, and where our new weights start."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,17 +18,32 @@ _OWN_SHARE = 0.3  # of a gentle start: the size of what depends on the value, ag
 
 
 @torch.no_grad()
-def measure(backbone: Any, tokens: int) -> dict[str, Any]:
-    """The sizes that our parts must fit, read from what the backbone computes: some scale their embeddings."""
-    embedding = backbone.get_input_embeddings()
-    ids = torch.arange(0, tokens, max(1, tokens // _RMS_SAMPLE), device=embedding.weight.device)[None]
-    vectors = embedding(ids)
-    modes = {module: module.training for module in backbone.modules()}
+def make_room(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any]:
+    """Add `<num>` to a backbone, and return the sizes that our parts must fit. One that cannot work stays as it was."""
+    rows, modes = len(backbone.get_input_embeddings().weight), {each: each.training for each in backbone.modules()}
     try:
-        states = _probe(backbone.eval(), ids[:, -4:], vectors[:, -4:])
+        sizes = _measure(backbone.eval(), token_id)
+        _add_row(backbone, token_id, openers)
+        _states(backbone, torch.full((1, 2), token_id, device=backbone.get_input_embeddings().weight.device), None)
+    except (IndexError, RuntimeError) as error:  # such as a second table of tokens, which does not grow
+        if len(backbone.get_input_embeddings().weight) != rows:
+            backbone.resize_token_embeddings(rows)
+        raise NumValueError(
+            f"{type(backbone).__name__} cannot run with a new token and our vectors. Use another backbone. "
+            f"torch says: {error}"
+        ) from error
     finally:
         for module, mode in modes.items():
             module.training = mode
+    return sizes
+
+
+def _measure(backbone: Any, tokens: int) -> dict[str, Any]:
+    """From what the backbone computes: some scale their embeddings."""
+    embedding = backbone.get_input_embeddings()
+    ids = torch.arange(0, tokens, max(1, tokens // _RMS_SAMPLE), device=embedding.weight.device)[None]
+    vectors = embedding(ids)
+    states = _probe(backbone, ids[:, -4:], vectors[:, -4:])
     return {
         "embedding_size": vectors.shape[-1],
         "embedding_rms": vectors.float().square().mean(-1).sqrt().mean().item(),
@@ -35,14 +51,14 @@ def measure(backbone: Any, tokens: int) -> dict[str, Any]:
     }
 
 
+def _states(backbone: Any, ids: Tensor, vectors: Tensor | None) -> Tensor:
+    inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
+    return run_backbone(backbone, Request(ids, -1, vectors, no_logits, inputs)).states
+
+
 def _probe(backbone: Any, ids: Tensor, like: Tensor) -> Tensor:
     """The states for `ids`. A backbone is refused if a change to the last token's vector reaches an earlier one."""
-
-    def run(vectors: Tensor) -> Tensor:
-        inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
-        return run_backbone(backbone, Request(ids, -1, vectors, no_logits, inputs)).states
-
-    nudge = torch.zeros_like(like)
+    run, nudge = partial(_states, backbone, ids), torch.zeros_like(like)
     states = run(nudge)
     nudge[:, -1] = torch.linspace(-1, 1, like.shape[-1])
     if not torch.equal(run(nudge)[:, :-1], states[:, :-1]):
@@ -56,8 +72,7 @@ def _probe(backbone: Any, ids: Tensor, like: Tensor) -> Tensor:
     return states
 
 
-@torch.no_grad()
-def add_row(backbone: Any, token_id: int, openers: list[int]) -> None:
+def _add_row(backbone: Any, token_id: int, openers: list[int]) -> None:
     """Give `<num>` the mean row of `openers`, the tokens that begin numbers, since it is due where they are.
 
     Its logit is then the mean of theirs: near enough to be learned quickly, and never the greatest.

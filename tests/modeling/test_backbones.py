@@ -116,10 +116,13 @@ def test_a_family_attaches_trains_generates_and_reloads(family, base_tokenizer, 
     assert_close(decoded(*numvalue.load(tmp_path), prompts), cached)
 
 
-def test_a_backbone_that_sees_later_tokens_is_refused_and_left_as_it_was(base_tokenizer):
-    backbone = tiny("bert", len(base_tokenizer)).train()
+@pytest.mark.parametrize(
+    ("family", "message"), [("bert", "see later ones"), ("xlnet", "cannot place"), ("deepseek_v4", "with a new token")]
+)
+def test_a_backbone_that_cannot_work_is_refused_and_left_as_it_was(base_tokenizer, family, message):
+    backbone = tiny(family, len(base_tokenizer)).train()
 
-    with pytest.raises(numvalue.NumValueError, match="see later ones"):
+    with pytest.raises(numvalue.NumValueError, match=message):
         numvalue.attach(backbone, base_tokenizer)
 
     assert backbone.training and backbone.config.vocab_size == len(base_tokenizer)
