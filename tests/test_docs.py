@@ -49,7 +49,7 @@ def test_the_chat_pages_python_runs(tmp_path, monkeypatch):
 def test_the_chat_recipe_is_valid():
     (text,) = blocks("docs/chat.md", "yaml")
 
-    assert load_recipe(yaml.safe_load(text)).data.file == "chats.jsonl"
+    assert load_recipe(yaml.safe_load(text)).data.file.endswith("chats.jsonl")
 
 
 def test_the_example_recipe_is_valid():

@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from numvalue.errors import NumValueError, shorten
+from numvalue.errors import NumValueError, shorten, suggest
 
 Messages = Sequence[Mapping[str, Any]]
 ASSISTANT = "assistant"
+_ROLES = ("system", "developer", "user", ASSISTANT, "tool")
 # A template would write these into the text, or they say what to train on.
 _UNREAD = ("tool_calls", "function_call", "reasoning_content", "thinking", "weight")
 
@@ -96,4 +97,6 @@ def _turn(message: Any, place: str) -> Turn:
             f"{place} is {shorten(str(message), 80)}. Give it a role and a content that is text, "
             "such as {'role': 'user', 'content': '1 + 1?'}."
         )
-    return Turn(role.strip().casefold(), content)
+    if (role := role.strip().casefold()) not in _ROLES:  # an answer under another name would get no loss
+        raise NumValueError(f"{place} has the unknown role {shorten(role)}. {suggest(role, _ROLES)}")
+    return Turn(role, content)

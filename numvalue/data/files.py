@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from numvalue.data.example import Example, paired
+from numvalue.data.example import ASSISTANT, Example, paired
 from numvalue.data.nupa.official import from_layout
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError, shorten
@@ -151,7 +151,9 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
     if not isinstance(record, dict):
         raise NumValueError(f"{origin}: expected an object with the keys {columns[0]!r} and {columns[1]!r}.")
     fields = {_key(name): value for name, value in record.items()}
-    names = next((each for each in _choices(columns) if {*map(_key, each)} <= fields.keys()), columns)
+    names: tuple[str, ...] = columns
+    if columns == _USUAL and not all(name in fields for name in _USUAL):
+        names = max(_KNOWN, key=lambda each: sum(name in fields for name in each) / len(each))
     texts: list[Any] = []
     for column in names:
         if _key(column) not in fields:
@@ -175,6 +177,7 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
     example = paired(*texts, **details) if len(texts) == 2 else Example.from_messages(texts[0], **details)
     if example.turns and fields.get("tools"):
         raise NumValueError(f"{origin} has tools, but numvalue reads only the messages. Describe them in a turn.")
-    if not example.completion.strip():
-        raise NumValueError(f"{origin}: the assistant's last turn is empty. Give it a text, or remove the row.")
+    for number, (role, content) in enumerate([*example.turns, (ASSISTANT, example.completion)], 1):
+        if role != "system" and not content.strip():
+            raise NumValueError(f"{origin}: turn {number} is empty. Give it a text, or remove the row.")
     return example

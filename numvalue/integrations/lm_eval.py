@@ -65,7 +65,11 @@ class NumValueLM(HFLM):
             raise NumValueError("NumValueLM needs the model's tokenizer: NumValueLM(model, tokenizer).")
         if device is not None and "device_map" not in loading:
             pretrained.to(device)
-        super().__init__(pretrained, backend="causal", tokenizer=tokenizer, **options)
+        pretrained.tie_weights = lambda: None  # the harness ties again, which fails on an adapter's output row
+        try:
+            super().__init__(pretrained, backend="causal", tokenizer=tokenizer, **options)
+        finally:
+            del pretrained.tie_weights
         check_tokenizer(self.tokenizer, self.model.config)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:

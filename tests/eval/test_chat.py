@@ -134,7 +134,9 @@ def test_each_layout_of_a_conversation_reads_the_same(tmp_path):
         ({"messages": [{"from": "human", "value": "1"}]}, "turn 1 is .* Give it a role and a content"),
         ({"messages": [MESSAGES[0], {**MESSAGES[1], "tool_calls": [{}]}]}, "turn 2 has tool_calls"),
         ({"messages": MESSAGES, "tools": [{}]}, "has tools"),
-        ({"messages": talk("1?", " ")}, "last turn is empty"),
+        ({"messages": talk("1?", " ")}, "turn 2 is empty"),
+        ({"messages": [{"role": "human", "content": "1?"}, MESSAGES[1]]}, "turn 1 has the unknown role 'human'"),
+        ({"question": "1?"}, "there is no 'answer'"),
     ],
 )
 def test_a_bad_conversation_is_refused_by_its_line(tmp_path, record, message):

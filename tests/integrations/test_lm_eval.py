@@ -108,6 +108,27 @@ def test_a_long_context_loses_whole_numbers_and_says_so(make_model, tokenizer, c
         harness.loglikelihood(requests(("it", " 1" * room)))
 
 
+def test_an_adapter_with_its_own_row_in_a_tied_output_layer(make_backbone, make_model, tokenizer):
+    peft = pytest.importorskip("peft")
+    model = make_model(make_backbone(tie_word_embeddings=True))
+    rows = {"backbone.lm_head": [model.config.num_token_id]}
+    config = peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=rows, init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    expected = numvalue.score(model, tokenizer, ["12 + 7 ="], [" 19"])
+
+    ((total, _),) = NumValueLM(model, tokenizer).loglikelihood(requests(("12 + 7 =", " 19")))
+
+    assert [total] == pytest.approx(expected)
+
+
+def test_a_space_at_the_contexts_end_is_left_to_the_model(make_model, tokenizer):
+    options = {"until": ["@@"], "max_gen_toks": 5}
+
+    bare, spaced = NumValueLM(make_model(), tokenizer).generate_until(requests(("1 =", options), ("1 = ", options)))
+
+    assert spaced == bare.removeprefix(" ") != ""
+
+
 def test_an_option_that_would_be_ignored_is_refused(make_model, tokenizer):
     with pytest.raises(NumValueError, match="no option peft"):
         NumValueLM(make_model(), tokenizer, peft="adapter")
