@@ -84,10 +84,7 @@ def test_what_is_labelled(make_model, make_trainer, tokenizer, row, options, exp
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_an_adapter_trains_with_our_parts(make_model, make_trainer, wrapped):
     model = make_model()
-    if hasattr(numvalue, "lora_config"):
-        config = numvalue.lora_config(model)
-    else:
-        config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["encoder", "projection"])
+    config = numvalue.lora_config(model)
     model, config = (peft.get_peft_model(model, config), None) if wrapped else (model, config)
     trainer = make_trainer(model, [{"messages": TALK}], config)
     before = copy.deepcopy(trainer.model.state_dict())
