@@ -32,11 +32,14 @@ def batch(encode):
     return encode(*PAIRS)
 
 
-def fit(model, batch, steps=3, rate=0.01):
+def fit(model, batch, steps=3, rate=0.01, enough=0):
     optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
     model.train()
     for _ in range(steps):
-        model(**batch).loss.backward()
+        output = model(**batch)
+        if output.loss_terms["proj"] < enough:
+            break
+        output.loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.eval()
@@ -224,7 +227,8 @@ def test_a_moved_or_changed_backbone_is_noticed(trained, batch, tmp_path, caplog
         found = numvalue.load(tmp_path / "adapter", backbone=backbone)[0]
         assert torch.equal(logits(found, batch), logits(trained, batch))
 
-    other.get_input_embeddings().weight.data += 0.1
+    for weight in other.parameters():
+        weight.data *= 1.001
     other.save_pretrained(tmp_path / "base")
     with pytest.raises(NumValueError, match="trained over other weights"):
         numvalue.load(tmp_path / "adapter")
@@ -260,6 +264,14 @@ def test_a_damaged_adapter_is_refused(name, content, message, trained, tmp_path)
 
     with pytest.raises(NumValueError, match=message):
         numvalue.load(tmp_path / "adapter")
+
+
+def test_an_adapter_without_its_record_loads_over_an_attached_model(trained, batch, tmp_path):
+    (tmp_path / "adapter/numvalue_adapter.json").unlink()
+
+    loaded = numvalue.load(tmp_path / "adapter", backbone=numvalue.attach(tmp_path / "base", encoder_size=16)[0])[0]
+
+    assert torch.equal(logits(loaded, batch), logits(trained, batch))
 
 
 def test_over_bfloat16_the_whole_adapter_trains_in_float32(save_backbone, batch, tmp_path):
@@ -333,7 +345,7 @@ def test_distilgpt2_learns_four_sums_and_keeps_them(tmp_path, run_python):
 
     expected = [f"<num>{answer}<|endoftext|>" for answer in sums.values()]
     assert answered(model) != expected
-    assert answered(fit(model, batch, steps=40, rate=2e-3)) == expected
+    assert answered(fit(model, batch, steps=80, rate=2e-3, enough=0.03)) == expected
 
     model.save_pretrained(tmp_path / "adapter")
     assert sum(path.stat().st_size for path in (tmp_path / "adapter").iterdir()) < 15e6

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from pathlib import Path
 from typing import Any, Self
 
@@ -54,13 +55,15 @@ class Record(BaseModel):
             if name in own and own[name] != value and name != "vocab_size":
                 setattr(config, name, value)
 
-    def differs_from(self, backbone: nn.Module) -> str | None:
-        """The name of a matrix that is not the one that the adapter was trained over. Rounding does not count."""
+    def differs_from(self, backbone: PreTrainedModel) -> str | None:
+        """The name of a matrix that is not the one that the adapter was trained over."""
         weights = dict(backbone.named_parameters(remove_duplicate=False))
+        rounded = self.quantization or str(backbone.dtype) != f"torch.{self.dtype}"
         for name, values in self.sample.items():
             found = _first_values(weights[name]) if name in weights else None
-            if found and not (
-                len(found) == len(values) and torch.tensor(found).allclose(torch.tensor(values), rtol=0.01, atol=1e-6)
+            if found and not all(
+                math.isclose(one, other, rel_tol=0.01 if rounded else 0, abs_tol=1e-7)
+                for one, other in zip(found, values, strict=False)
             ):
                 return name
         return None
