@@ -63,6 +63,10 @@ def measure(
     """
     if isinstance(passages, str) or not len(passages):
         raise NumValueError("measure takes a list of one or more passages.")
+    if model.config.is_encoder_decoder:
+        raise NumValueError(
+            "measure continues a passage, which an encoder-decoder does not do. Use overlap on its output."
+        )
     if prompt_tokens < 1 or batch_size < 1:
         raise NumValueError(f"prompt_tokens is {prompt_tokens} and batch_size {batch_size}. Make both at least 1.")
     rows = [tokenizer.encode(each) if isinstance(each, str) else [int(token) for token in each] for each in passages]

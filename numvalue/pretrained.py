@@ -83,6 +83,14 @@ def loading(what: str, source: Source) -> Iterator[None]:
         yield
     except NumValueError:
         raise
+    except (TypeError, RuntimeError) as error:
+        if "unexpected keyword argument" in str(error):
+            problem = f"{error}. Remove that option; those of attach are for a numvalue checkpoint"
+        elif "ignore_mismatched_sizes" in str(error):
+            problem = "its weights have other sizes than these options ask for. Keep the sizes, tfidf's buffer_size too"
+        else:
+            raise
+        raise NumValueError(f"Cannot load a {what} from {source}: {problem}.") from error
     except (OSError, ValueError, SafetensorError) as error:
         folder = Path(source)
         if not folder.is_dir():

@@ -30,6 +30,10 @@ class Batch:
 
     def __init__(self, logits: Tensor, targets: Targets, vocabulary: Vocabulary, *, selected: bool = False) -> None:
         """`logits` are (B, T, V), or (1, M, V) if they are `selected` already."""
+        if not isinstance(logits, Tensor):
+            raise NumValueError(
+                f"Pass the logits, not a {type(logits).__name__}. For Trainer, use losses.compute_loss_func."
+            )
         if logits.ndim != 3 or (not selected and logits.shape[:2] != targets.shape):
             raise NumValueError(
                 f"The logits have shape {tuple(logits.shape)} and the labels {tuple(targets.shape)}. Pass (batch, "

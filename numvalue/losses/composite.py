@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from numvalue.errors import NumValueError
 from numvalue.losses.base import TERMS, Term, build, term_class
 from numvalue.losses.batch import Batch
-from numvalue.losses.coverage import probe, warn_of_missed_digits
+from numvalue.losses.coverage import probe, warn_of_large_values, warn_of_missed_digits
 from numvalue.losses.targets import Targets
 from numvalue.losses.vocabulary import Choice, Vocabulary
 
@@ -40,6 +40,7 @@ class TermSet(nn.Module):
         for term in self.terms.values():
             if term.choice:
                 term.check(vocabulary.numbers(term.choice, torch.device("cpu")).values)
+        warn_of_large_values(vocabulary, self.choices)
         self.vocabulary = vocabulary
 
     def use(self, tokenizer: Any) -> None:
@@ -48,6 +49,11 @@ class TermSet(nn.Module):
         self.allocate(len(vocabulary))
         self.bind(vocabulary)
         probe(tokenizer, vocabulary, self.choices)
+
+    def share_buffers(self) -> None:
+        """Give each process the first one's, which are those that a checkpoint keeps."""
+        for buffer in self.buffers() if torch.distributed.is_initialized() else ():
+            torch.distributed.broadcast(buffer, 0)
 
     def read(self, logits: Tensor, targets: Targets, *, cross_entropy: bool, selected: bool = False) -> Batch:
         assert self.vocabulary is not None
@@ -142,8 +148,10 @@ def _added(losses: Losses | None) -> dict[str, dict[str, Any]]:
 
 
 def _replacing(cross_entropy: CrossEntropy | None) -> dict[str, dict[str, Any]]:
-    if cross_entropy is None or isinstance(cross_entropy, str):
-        return {} if cross_entropy is None else {cross_entropy: {}}
+    if cross_entropy is None or cross_entropy == {}:
+        return {}
+    if isinstance(cross_entropy, str):
+        return {cross_entropy: {}}
     if isinstance(cross_entropy, Mapping) and len(cross_entropy) == 1:
         ((name, options),) = cross_entropy.items()
         if isinstance(options, Mapping | None):

@@ -17,7 +17,7 @@ _NOTE = (
     "digits: with numvalue.split_digits(tokenizer) before you tokenize, or with split_digits=True in attach or "
     "under a recipe's method.%s"
 )
-_WIDER = " Or let longer tokens count, with digit_level=False in the losses that have that option."
+_WIDER = " Or let longer tokens count, with digit_level=False and max_value=999 in the losses that have them."
 
 
 def warn_of_missed_digits(ids: Tensor, vocabulary: Vocabulary, choices: Iterable[Choice], where: str) -> bool:
@@ -32,6 +32,17 @@ def warn_of_missed_digits(ids: Tensor, vocabulary: Vocabulary, choices: Iterable
             logger.warning(_NOTE, share, where, examples, _WIDER if choice.digit_level else "")
             return True
     return False
+
+
+def warn_of_large_values(vocabulary: Vocabulary, choices: Iterable[Choice]) -> None:
+    """A few such tokens make a loss huge or, once it is squashed, blind to all ordinary distances."""
+    for choice in choices:
+        if choice.max_value is None and (greatest := vocabulary.numbers(choice, torch.device("cpu")).values[-1]) > 9999:
+            logger.warning(
+                "With digit_level=False, a token worth %d counts as a number, and its distance dwarfs those between "
+                "common ones. Set max_value, such as 999.",
+                greatest,
+            )
 
 
 def probe(tokenizer: Any, vocabulary: Vocabulary, choices: Iterable[Choice]) -> None:

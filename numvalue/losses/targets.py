@@ -28,6 +28,10 @@ class Targets:
         self.rows, self.columns = (aligned != IGNORE).nonzero(as_tuple=True)
         self.ids = aligned[self.rows, self.columns].long()
         self.weights = None if weights is None else self._checked(torch.as_tensor(weights, device=labels.device))
+        if isinstance(total, int) and total < len(self):
+            raise NumValueError(
+                f"num_items_in_batch is {total}, but this batch alone has {len(self)} labels. Count them all."
+            )
         self.total = torch.as_tensor(len(self) if total is None else total, device=labels.device).reshape(())
         self.total = self.total.where(self.total > 0, 1)
         self.memo: dict[Any, Tensor] = {}  #: for what a term must compute only once, though two passes are scored

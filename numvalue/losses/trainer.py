@@ -59,6 +59,16 @@ def compute_loss_func(
     return TrainerLoss(Combined(tokenizer, shift, losses, cross_entropy))
 
 
+def _check_shift(shift: bool, model: Any) -> None:
+    aligned = getattr(getattr(model, "config", None), "is_encoder_decoder", None)
+    if shift and aligned:
+        raise NumValueError("An encoder-decoder's labels are aligned with its logits. Make the loss with shift=False.")
+    if not shift and aligned is False:
+        logger.warning(
+            "shift=False teaches a causal LM to copy its input, unless you have shifted the labels yourself."
+        )
+
+
 def _callback(loss: TrainerLoss) -> Any:
     from transformers.trainer_callback import ExportableState, TrainerCallback  # which imports peft, if it is there
 
@@ -71,7 +81,9 @@ def _callback(loss: TrainerLoss) -> Any:
             packed = zlib.compress(safetensors.torch.save(loss.module.state_dict()))
             return {"format_version": FORMAT_VERSION, "buffers": base64.b64encode(packed).decode()}
 
-        def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+            _check_shift(loss.module.shift, model)
+            loss.module.to(args.device)
             name = type(self).__name__
             if name not in state.stateful_callbacks and loss.module.state_dict():
                 logger.warning("The checkpoint has no buffer for this loss, so it starts empty.")
@@ -89,14 +101,18 @@ def _callback(loss: TrainerLoss) -> Any:
             loss.sums.clear()
             self.logged_at = state.global_step
 
+        def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            loss.module.share_buffers()
+
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
             if "loss" in logs and state.global_step > self.logged_at:
-                # A process holds its own share of each term, which stands here for all of them.
-                scale = (args.world_size if args.average_tokens_across_devices else 1) / (
-                    state.global_step - self.logged_at
+                count = (state.global_step - self.logged_at) * (
+                    1 if args.average_tokens_across_devices else args.world_size
                 )
                 for name, total in loss.sums.items():
-                    state.log_history[-1][f"loss_{name}"] = logs.setdefault(f"loss_{name}", float(total) * scale)
+                    if torch.distributed.is_initialized():
+                        torch.distributed.all_reduce(total)
+                    state.log_history[-1][f"loss_{name}"] = logs.setdefault(f"loss_{name}", float(total) / count)
                 loss.sums.clear()
                 self.logged_at = state.global_step
 

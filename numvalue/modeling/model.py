@@ -1,6 +1,7 @@
 """`NumValueForCausalLM`: a causal LM whose `<num>` embeddings come from the numbers' values."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -58,9 +59,11 @@ class NumValueForCausalLM(CardMixin, PreTrainedModel, NumValueGenerationMixin):
         self.backbone = AutoModelForCausalLM.from_config(config.text_config) if backbone is None else backbone
         # Only our parts are cast: casting the wrapper would also round the backbone's float32 buffers.
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
-        self.encoder = ValueEmbedding(config).to(first.device, first.dtype)
-        self.projection = Projection(config).to(last.device, first.dtype)
-        self.objective = _objective(config).to(last.device)
+        # A registered class may hold tensors that are no buffers, and from_pretrained would leave those without values.
+        with torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext():
+            self.encoder = ValueEmbedding(config).to(first.device, first.dtype)
+            self.projection = Projection(config).to(last.device, first.dtype)
+            self.objective = _objective(config).to(last.device)
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
         self.post_init()
 

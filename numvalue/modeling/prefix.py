@@ -37,8 +37,10 @@ class Sharing(NamedTuple):
             return cls("the backbone keeps a state that cannot be wound back", False)
         if any(hasattr(module, "create_position_ids_from_input_ids") for module in backbone.modules()):
             return cls("the backbone counts positions otherwise after a cache", False)  # RoBERTa's kind
-        rope = str(getattr(backbone.config.get_text_config(), "rope_parameters", None))
+        config = backbone.config.get_text_config()
+        rope = str(getattr(config, "rope_parameters", None))
         rescales = "dynamic" in rope or "longrope" in rope  # by the greatest position that a call holds
+        rescales |= bool(getattr(config, "attn_temperature_tuning", False))  # by the cache's length, in Llama 4
         return cls("", "position_ids" in inspect.signature(backbone.forward).parameters and not rescales)
 
 

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 
@@ -22,33 +21,28 @@ logger = logging.getLogger(__name__)
 class Objective:
     """Maps a batch to its `loss` and its `loss_terms`, as parts of a mean over `total` labels."""
 
-    module: nn.Module  #: holds the losses' buffers
     callbacks: tuple[TrainerCallback, ...] = ()
 
     def __call__(self, model: Any, wrapped: Any, batch: dict[str, Tensor], total: Tensor | None) -> Mapping[str, Any]:
         """`wrapped` is `model` inside DDP or `torch.compile`, or `model` itself."""
         raise NotImplementedError
 
-    def share_buffers(self) -> None:
-        """Give each process the first one's, which are those that a checkpoint keeps."""
-        for buffer in self.module.buffers() if torch.distributed.is_initialized() else ():
-            torch.distributed.broadcast(buffer, 0)
-
 
 def build_objective(model: Any, tokenizer: PreTrainedTokenizerBase, method: Method, smoothing: float) -> Objective:
     if isinstance(model.config, NumValueConfig):
-        return _Own(model.objective)
+        return _Own()
     return _Plain(Combined(tokenizer, True, method.losses, method.cross_entropy), smoothing)
 
 
 class _Own(Objective):
     """A numvalue model's."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self) -> None:
         self._told: set[str] = set()
 
     def __call__(self, model: Any, wrapped: Any, batch: dict[str, Tensor], total: Tensor | None) -> Mapping[str, Any]:
+        if model.training:
+            model.objective.share_buffers()  # as DDP does, and FSDP does not
         output: Mapping[str, Any] = wrapped(**batch, loss_only=True, num_items_in_batch=total)
         kind, _, reason = model.last_second_pass
         if model.training and kind != "none" and kind not in self._told:
@@ -58,8 +52,6 @@ class _Own(Objective):
 
 
 class _Plain(Objective):
-    module: Combined
-
     def __init__(self, module: Combined, smoothing: float) -> None:
         self.module, self._smoothing = module, smoothing
         saver = TrainerLoss(module).callback  # refuses a loss with weights of its own

@@ -119,7 +119,6 @@ class RecipeTrainer(Trainer):
             step = self.state.global_step
             what = f"Stopped at step {step}, which is saved." if step else "Stopped before the first step."
             raise self._interrupts.stopped(what, number)
-        self.objective.share_buffers()
         with processes.together():
             batches = list(islice(epoch_iterator, num_batches))
         return super().get_batch_samples(iter(batches), num_batches, device)

@@ -91,3 +91,12 @@ def test_attach_splits_digits_and_still_reads_the_values():
     torch.testing.assert_close(
         out.loss_terms["ntl_was"], losses.create("ntl_was", tokenizer, shift=True)(out.logits, ids)
     )
+
+
+@pytest.mark.parametrize("max_value", [None, 999])
+def test_a_token_of_great_value_is_reported(word_tokenizer, caplog, max_value):
+    tokenizer = word_tokenizer([*"0123456789", "66666666"])
+
+    losses.create("ntl_was", tokenizer, shift=False, digit_level=False, max_value=max_value)
+
+    assert ("worth 66666666" in caplog.text) == (max_value is None)

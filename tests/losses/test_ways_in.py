@@ -194,3 +194,41 @@ def test_attach_refuses_a_bad_loss_before_it_changes_the_backbone(make_backbone,
 def test_a_bad_registration_is_refused(name, cls):
     with pytest.raises(NumValueError, match=r"is taken|cannot name|subclass"):
         losses.register(name)(cls)
+
+
+def test_the_callback_notices_a_wrong_shift(plain_model, base_tokenizer, make_trainer, caplog):
+    aligned = plain_model.config.is_encoder_decoder
+    trainer = make_trainer(plain_model, losses.compute_loss_func(base_tokenizer, shift=aligned))
+
+    if aligned:
+        with pytest.raises(NumValueError, match="shift=False"):
+            trainer.train()
+    else:
+        trainer.train()
+        assert "copy its input" in caplog.text
+
+
+@losses.register("tabled")
+class Tabled(losses.Term):
+    def __init__(self):
+        super().__init__()
+        self.table = torch.arange(10.0)  # no buffer
+
+    def forward(self, batch):
+        digits = batch.digits()
+        return digits.mean(digits.probabilities @ self.table)
+
+
+def test_a_loss_keeps_its_own_tensors_through_loading_and_a_buffer_keeps_its_size(
+    make_model, tokenizer, encode, tmp_path
+):
+    model = make_model(losses={"tabled": 1}, cross_entropy="tfidf")
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    loaded = numvalue.load(tmp_path)[0]
+
+    assert_close(loaded(**encode(*ROWS)).loss_terms, model(**encode(*ROWS)).loss_terms)
+    assert numvalue.load(tmp_path, cross_entropy={})[0].objective.replacement is None
+    with pytest.raises(NumValueError, match="buffer_size"):
+        numvalue.load(tmp_path, cross_entropy={"tfidf": {"buffer_size": 4}})

@@ -43,6 +43,7 @@ def step(model, batch, second_pass="auto", **inputs):
         ("gpt_neo", {"window_size": 4, "attention_types": [[["global", "local"], 1]]}, "by row"),
         ("bloom", {}, "one column"),
         ("llama", DYNAMIC_ROPE, "one column"),
+        ("llama4_text", {"floor_scale": 4, "no_rope_layer_interval": 2, "intermediate_size_mlp": 48}, "one column"),
         ("roberta", ROBERTA, "none"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "none"),
     ],

@@ -112,3 +112,36 @@ def test_a_run_says_once_which_second_pass_it_makes(tiny_recipe, tmp_path, caplo
     numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"training.gradient_checkpointing": checkpointing})
 
     assert caplog.text.count("The second pass") == caplog.text.count(message) == 1
+
+
+STOCK_TRAINER = """
+import json, numvalue, transformers
+from numvalue.training.arguments import connect
+from numvalue.training.recipe_files import load_recipe
+connect(load_recipe("tiny.yaml"))
+os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+def train(folder, checkpoint=None):
+    model, tokenizer = numvalue.load("plain")
+    loss = numvalue.losses.compute_loss_func(tokenizer, shift=True, cross_entropy="tfidf")
+    rows = [dict.fromkeys(["input_ids", "labels"], tokenizer.encode(f"it is {7**n}")) for n in range(8)]
+    settings = dict(max_steps=4, save_steps=2, logging_steps=1, per_device_train_batch_size=1, use_cpu=True)
+    arguments = transformers.TrainingArguments(folder, **settings)
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, compute_loss_func=loss)
+    trainer.add_callback(loss.callback)
+    trainer.train(checkpoint)
+    torch.distributed.barrier()
+train("whole")
+train("resumed", "whole/checkpoint-2")
+sys.exit()
+"""
+
+
+def test_the_stock_trainer_in_two_processes_logs_all_and_resumes(launch, make_backbone, base_tokenizer):
+    make_backbone().save_pretrained("plain")
+    base_tokenizer.save_pretrained("plain")
+
+    launch(processes=2, before=STOCK_TRAINER)
+
+    assert_close(*(load_file(f"{run}/checkpoint-4/model.safetensors") for run in ("whole", "resumed")), rtol=0, atol=0)
+    log = json.loads(Path("whole/checkpoint-4/trainer_state.json").read_text())["log_history"]
+    assert [entry["loss_cross_entropy"] for entry in log] == pytest.approx([entry["loss"] for entry in log], rel=1e-4)
