@@ -1,4 +1,4 @@
-"""How the time and the memory that numvalue adds to a training step grow with a tenfold job.
+"""A training step's time and memory against the bare backbone's, for a job and for ten times that job.
 
     python benchmarks/scaling.py
 
@@ -21,12 +21,12 @@ JOBS = {
 
 
 def measure(model, tokenizer, rows, length, numbers, rounds):
-    """Seconds and bytes of the bare backbone, and what we add to each."""
+    """Time and memory, as multiples of the bare backbone's."""
     batch = training_batch(tokenizer, sums([length] * rows, numbers))
     models = {"bare": model.backbone, "ours": model}
     jobs = {name: training_job(each, batch) for name, each in models.items()}
     seconds, memory = least_seconds(jobs, rounds), {name: peak_bytes(jobs[name], models[name]) for name in jobs}
-    return [figure for each in (seconds, memory) for figure in (each["bare"], each["ours"] - each["bare"])]
+    return [each["ours"] / each["bare"] for each in (seconds, memory)]
 
 
 def main():
@@ -34,11 +34,11 @@ def main():
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
     prepare()
-    table("Ten times the", "Encoder", "Bare time", "Added time", "Bare memory", "Added memory")
+    table("Ten times the", "Encoder", "Time", "Peak memory")
     for name, sizes in JOBS.items():
         for encoder in ENCODERS:
             small, large = (measure(*fresh_llama(encoder, SIZES), *size, rounds) for size in sizes)
-            row(name, encoder, *(f"{after / before:.1f}×" for before, after in zip(small, large, strict=True)))
+            row(name, encoder, *(f"{before:.2f} to {after:.2f}" for before, after in zip(small, large, strict=True)))
 
 
 if __name__ == "__main__":

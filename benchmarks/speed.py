@@ -69,7 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for --gsm8k")
-    parser.add_argument("--rounds", type=int, help="by default 25, 10 for the large batch, and 5 with --gsm8k")
+    parser.add_argument("--rounds", type=int, help="by default 25, 10 for the large batch, and 3 with --gsm8k")
     arguments = parser.parse_args()
     prepare()
     table("Rows", "Encoder", *COLUMNS)
@@ -83,8 +83,8 @@ def main():
     for encoder in ENCODERS:
         model, tokenizer = numvalue.attach(arguments.model, encoder=encoder, dtype="float32")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        compare("The first 4 of GSM8K", model, tokenizer, pairs[:4], 32, arguments.rounds or 5)
-    tokenizing(arguments.model, pairs, arguments.rounds or 5)
+        compare("The first 4 of GSM8K", model, tokenizer, pairs[:4], 32, arguments.rounds or 3)
+    tokenizing(arguments.model, pairs, arguments.rounds or 3)
 
 
 if __name__ == "__main__":
