@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
-from numvalue.adapters.record import RECORD_FILE, Record, load_backbone
+from numvalue.adapters.record import RECORD_FILE, Record, load_backbone, note_weights
 from numvalue.errors import NumValueError
 from numvalue.lora import import_peft, with_adapter
 from numvalue.losses.composite import Composite, CrossEntropy, Losses
@@ -27,7 +27,15 @@ from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import NUM_TOKEN
-from numvalue.pretrained import find_file, hub_options, load_model, load_tokenizer, loading, refuse_adapter
+from numvalue.pretrained import (
+    find_file,
+    hub_options,
+    load_model,
+    load_tokenizer,
+    loading,
+    refuse_adapted,
+    refuse_adapter,
+)
 from numvalue.tokenization import digits
 from numvalue.tokenization.tokenizer import add_number_rule
 
@@ -100,6 +108,8 @@ def attach(
     }
     # Bad options are refused before anything is loaded or changed.
     encoder_class(NumValueConfig(**options))
+    if not isinstance(gentle_start, bool | None):
+        raise NumValueError(f"gentle_start is {gentle_start!r}. Give True or False.")
     objective = Composite(losses, cross_entropy)
     if isinstance(backbone, str | os.PathLike):
         refuse_adapter(backbone, **load_options)
@@ -111,6 +121,7 @@ def attach(
         )
     elif tokenizer is None:
         raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
+    refuse_adapted(backbone)
     _check_quantisation(backbone)
     _check_offloading(backbone)
     _check_backbone(backbone, tokenizer)
@@ -161,6 +172,7 @@ def load(
     else:
         model, tokenizer = load_model(source, **options), load_tokenizer(source, **options)
         origin(model).tokenizer = tokenizer
+        note_weights(model)
     if isinstance(model.config, NumValueConfig) and model.config.num_token_id not in tokenizer.encode("1"):
         raise NumValueError(
             f"The tokenizer in {source} does not write {NUM_TOKEN}, so the model would see no values. "
@@ -215,6 +227,7 @@ def _wrap(
 ) -> NumValueForCausalLM:
     model = NumValueForCausalLM(config, backbone)
     model.spellings.copy_(table)
+    note_weights(backbone)
     model.generation_config = backbone.generation_config
     origin(model).tokenizer = tokenizer
     for name in vars(backbone).keys() & _PLACEMENT:

@@ -59,6 +59,7 @@ def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConf
         config = cls(r=r, numvalue=recorder, **{"revision": recorder.record.revision, **options})
     except (ValueError, TypeError) as error:
         raise NumValueError(f"peft refuses these LoRA options: {error}") from error
+    _refuse_ends(model, config)
     _keep_parts_exact(model)
     return config
 
@@ -99,6 +100,17 @@ def _refuse_offloading(model: PreTrainedModel) -> None:
             "This device_map offloads weights, which an adapter over a numvalue model does not support. "
             "Leave out the offloading, or merge the adapter and load the checkpoint with that device_map."
         )
+
+
+def _refuse_ends(model: PreTrainedModel, config: Any) -> None:
+    """The output layer has the `<num>` row's adapter. One on a tied embedding would change that layer when merged."""
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    is_target = import_module("peft.tuners.tuners_utils").check_target_module_exists
+    for name, module in model.named_modules() if isinstance(model, NumValueForCausalLM) else ():
+        if (module is last or (module is first and first.weight is last.weight)) and is_target(config, name):
+            raise NumValueError(
+                f"LoRA cannot target {name}, which holds the output layer's weights. Take it out of target_modules."
+            )
 
 
 def _linear_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:

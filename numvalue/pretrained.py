@@ -72,6 +72,12 @@ def refuse_adapter(source: Source, **options: Any) -> None:
         )
 
 
+def refuse_adapted(backbone: Any) -> None:
+    """peft changes a model in place, so a second adapter would overwrite the first."""
+    if any(hasattr(module, "base_layer") for module in getattr(backbone, "modules", tuple)()):
+        raise NumValueError("This backbone holds an adapter already. Load a fresh copy of it, or merge that adapter.")
+
+
 def has_model(folder: Path) -> bool:
     return any((folder / name).exists() for name in MODEL_MARKS)
 

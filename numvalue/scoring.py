@@ -1,7 +1,7 @@
 """Log-likelihoods from the projected pass: of completions, and of a long text in windows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,8 @@ def score(
     """
     if isinstance(prompts, str) or isinstance(completions, str):
         raise NumValueError("score takes a list of prompts and a list of completions. Put a single text into a list.")
+    if any(isinstance(prompt, Mapping) for prompt in prompts):
+        raise NumValueError("A prompt is a text or a list of messages. Put a single conversation into a list.")
     if len(prompts) != len(completions):
         raise NumValueError(
             f"There are {len(prompts)} prompts and {len(completions)} completions. "

@@ -357,3 +357,42 @@ def test_distilgpt2_learns_four_sums_and_keeps_them(tmp_path, run_python):
     )
     assert run_python(code, *sums).strip() == str(list(sums.values()))
     assert answered(model.merge_and_unload()) == expected
+
+
+@pytest.mark.parametrize(("target", "tied"), [("lm_head", False), ("embed_tokens", True)])
+def test_a_target_that_holds_the_output_weights_is_refused(save_backbone, target, tied):
+    model = numvalue.attach(save_backbone(tie_word_embeddings=tied))[0]
+
+    with pytest.raises(NumValueError, match=f"cannot target .*{target}"):
+        numvalue.lora_config(model, target_modules=["q_proj", target])
+
+
+def test_a_backbone_takes_only_one_adapter(trained, base_tokenizer, batch, tmp_path):
+    backbone = AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    first = numvalue.load(tmp_path / "adapter", backbone=backbone)[0]
+
+    with pytest.raises(NumValueError, match="holds an adapter already"):
+        numvalue.load(tmp_path / "adapter", backbone=backbone)
+    with pytest.raises(NumValueError, match="holds an adapter already"):
+        numvalue.attach(backbone, base_tokenizer)
+    torch.testing.assert_close(logits(first, batch), logits(trained, batch))
+
+
+def test_an_adapter_with_an_added_token_loads(save_backbone, batch, tmp_path):
+    model, tokenizer = numvalue.attach(save_backbone(), encoder_size=16)
+    tokenizer.add_special_tokens({"sep_token": "[SEP]"})
+    model.resize_token_embeddings(len(tokenizer))
+    model = fit(adapt(model), batch)
+    model.save_pretrained(tmp_path / "adapter")
+
+    loaded = numvalue.load(tmp_path / "adapter")[0]
+
+    torch.testing.assert_close(logits(loaded, batch)[..., :-1], logits(model, batch)[..., :-1])
+
+
+def test_an_adapter_over_changed_weights_is_warned_of_before_training(trained, caplog):
+    assert "no longer those" not in caplog.text
+
+    adapt(trained.merge_and_unload())
+
+    assert "no longer those" in caplog.text

@@ -16,7 +16,7 @@ from numvalue.folders import write_json
 from numvalue.modeling.adapters import origin
 from numvalue.modeling.card import add_usage
 from numvalue.modeling.model import NumValueForCausalLM
-from numvalue.pretrained import Source, load_config, load_model
+from numvalue.pretrained import Source, load_config, load_model, refuse_adapted
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +90,13 @@ class Recorder:
             sample=_sample(base),
             num_bias=None if bias is None else bias[self.config.num_token_id].item(),
         )
+        if name and Record(backbone=name, sample=origin(base).sample).differs_from(base):
+            self.record.backbone = None
+            logger.warning(
+                "These weights are no longer those of %s, so an adapter over them will not load by itself. "
+                "First save this model and load it again, or merge the adapter in the end and save that.",
+                name,
+            )
         if record is not None and name is None:
             self.record.backbone, self.record.revision = record.backbone, record.revision
 
@@ -115,12 +122,18 @@ class Recorder:
             )
 
 
+def note_weights(model: nn.Module) -> None:
+    """So that `Recorder` can tell when they have been trained or merged into since."""
+    origin(model).sample = origin(model).sample or _sample(model)
+
+
 def load_backbone(
     adapter: Source, record: Record, given: Any, options: dict[str, Any], changes: dict[str, Any]
 ) -> PreTrainedModel:
     """The model under an adapter, as it was in training but for `options`, and `changes` to its config."""
     remedy = "Name the right one: numvalue.load(adapter, backbone=FOLDER_HUB_ID_OR_MODEL)."
     backbone = given
+    refuse_adapted(given)
     if not isinstance(given, nn.Module):
         if (name := given or record.backbone) is None:
             raise NumValueError(f"The adapter {adapter} names no backbone. {remedy}")
@@ -139,6 +152,14 @@ def load_backbone(
         if given is None:
             raise NumValueError(f"{problem}: {matrix} differs. {remedy}")
         logger.warning("%s: %s differs.", problem, matrix)
+    if (size := record.settings.get("vocab_size", 0)) > len(backbone.get_input_embeddings().weight) + bool(
+        record.attached
+    ):
+        logger.warning(
+            "Tokens were added before %s was trained. Rows that it does not hold start as the mean.", adapter
+        )
+        backbone.resize_token_embeddings(size)
+    note_weights(backbone)
     return backbone
 
 

@@ -8,10 +8,13 @@ from numvalue.numerals import NUMBER, Number, find_numbers
 
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN, traps=[])
 _DRESS = r"[\s:*$€£¥\\(]*+"  # what may stand between an announcement and its number
+_WORKING = r"[0-9.,]++ ?[-+*x×=] ?\$?[0-9]"  # a calculation, whose result is still to come
 _ANNOUNCEMENTS = [
-    re.compile(rf"{words}{_DRESS}(?={NUMBER})", re.IGNORECASE) for words in ("####", r"\\boxed\{", r"answer(?: is|:)")
+    re.compile(rf"{words}(?={NUMBER})", re.IGNORECASE)
+    for words in (f"####{_DRESS}", r"\\boxed\{[^0-9}]{0,40}?", rf"answer(?: is|:){_DRESS}(?!{_WORKING})")
 ]
-_NEXT_QUESTION = re.compile(r"\n[\s*#]*+(?:Q|Question|Problem)(?: [0-9]+)?:")
+_LIST_MARK = re.compile(r"^[ \t#*]*+([0-9]{1,2})[.)] +(?=\S)", re.MULTILINE)
+_NEXT_QUESTION = re.compile(r"\n[\s*#]*+(?:Q|Question|Problem|User|Human)(?::| [0-9]+[:.])")
 _DENOMINATOR = re.compile(r" ?/ ?(?=[0-9])")
 _MAY_GO_ON = re.compile(r"[.,/eE+\-− ]{0,2}|,[0-9]{1,2}")
 
@@ -30,6 +33,8 @@ def final_answer(text: str, *, finished: bool) -> str:
     question that the model makes up is not read. Nor does a number count that the budget of tokens may have cut.
     """
     text, *further = _NEXT_QUESTION.split(_plain(text).lstrip(), maxsplit=1)
+    if (mark := _LIST_MARK.search(text)) and mark[1] == "1" and _quantities(bare := _LIST_MARK.sub("", text)):
+        text = bare
     announced = next(filter(None, (pattern.search(text) for pattern in _ANNOUNCEMENTS)), None)
     text = text[announced.end() :] if announced else text
     if not (found := _quantities(text)):

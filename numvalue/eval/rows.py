@@ -1,5 +1,6 @@
 """Examples as token ids, the same for training and for evaluation."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,6 +39,8 @@ def check_tokenizer(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
             "This tokenizer does not write <num>, so the model would see no values. "
             "Pass the tokenizer that attach or load returned."
         )
+    if max(tokenizer.encode("1"), default=0) >= getattr(config.get_text_config(), "vocab_size", math.inf):
+        raise NumValueError("This tokenizer writes tokens that the model lacks, such as <num>. Pass the model's own.")
 
 
 def encode(

@@ -26,7 +26,7 @@ __all__ = ["NumValueLM"]
 
 logger = logging.getLogger(__name__)
 
-_LOAD_OPTIONS = ("device_map", "dtype", "revision", "subfolder", "token", "trust_remote_code")
+_LOAD_OPTIONS = ("device_map", "dtype", "overflow", "revision", "subfolder", "token", "trust_remote_code")
 _HARNESS_OPTIONS = (
     "add_bos_token",
     "batch_size",

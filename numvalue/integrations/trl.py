@@ -92,6 +92,8 @@ class NumValueSFTTrainer(SFTTrainer):
         self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
     ) -> Any:
         first = maybe_convert_to_chatml(dict(next(iter(dataset))))
+        if formatting_func is not None and "messages" in first:
+            raise NumValueError("TRL ignores a formatting_func beside messages. Leave it out, or remove that column.")
         options = {"with_indices": True, **({"num_proc": args.dataset_num_proc} if hasattr(dataset, "__len__") else {})}
         if formatting_func is None and "input_ids" not in first and {"prompt", "messages"} & first.keys():
             details = {"tokenizer": processing_class, "config": self._model_config, "name": dataset_name}
@@ -108,6 +110,8 @@ def _check_arguments(args: Any, compute_loss_func: Any) -> None:
     used = {name: reason for name, reason in _REFUSED.items() if getattr(args, name, None)}
     if getattr(args, "loss_type", "nll") != "nll":
         used["loss_type"] = _OWN_LOSS
+    if (template := getattr(args, "chat_template_path", None)) and not os.path.isfile(template):
+        used["chat_template_path"] = "only a file works. For another model's template, set tokenizer.chat_template"
     if compute_loss_func is not None:
         used["compute_loss_func"] = _OWN_LOSS
     for name, reason in used.items():

@@ -21,6 +21,7 @@ class Origin:
 
     def __init__(self, revision: str | None = None, tokenizer: Any = None) -> None:
         self.revision, self.tokenizer = revision, tokenizer
+        self.sample: dict[str, list[float]] = {}  #: of its weights, as they were then
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self

@@ -81,6 +81,8 @@ def train(
         test = Questions.of(splits.test, tokenizer, model.config)
         trainer = _trainer(model, tokenizer, splits, arguments, interrupts)
         start.check(folder, trainer.last_step)
+    if settings.warmup_steps >= trainer.last_step:
+        logger.warning("method.warmup_steps covers the whole run, so only numvalue's own parts will be trained.")
     repository = processes.on_main(lambda: publish.open_repository(settings))
 
     with ExitStack() as stack:

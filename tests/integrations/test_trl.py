@@ -113,6 +113,7 @@ def test_a_checkpoint_is_trained_by_name(make_model, tokenizer, tmp_path):
         ({"packing": True}, "Leave out packing"),
         ({"padding_free": True}, "Leave out padding_free"),
         ({"loss_type": "dft"}, "Leave out loss_type"),
+        ({"chat_template_path": "./a/folder"}, "only a file works"),
         ({"use_liger_kernel": True}, "fused loss"),
         ({"max_length": 16}, r"Row 1 of the train dataset has \d+ tokens, but max_length is 16"),
         ({"peft_config": peft.LoraConfig(target_modules=["q_proj"])}, "lora_config"),
