@@ -1,5 +1,6 @@
 """`lora_config`, and putting a saved adapter on a model."""
 
+import re
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
@@ -59,7 +60,12 @@ def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConf
         config = cls(r=r, numvalue=recorder, **{"revision": recorder.record.revision, **options})
     except (ValueError, TypeError) as error:
         raise NumValueError(f"peft refuses these LoRA options: {error}") from error
-    _refuse_ends(model, config)
+    try:
+        _refuse_ends(model, config)
+    except re.error as error:
+        raise NumValueError(
+            f"target_modules must name linear layers of the backbone, as a list or a valid pattern: {error.msg}."
+        ) from error
     _keep_parts_exact(model)
     return config
 
