@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from numvalue import data, losses, memorisation
 from numvalue.attach import attach, load
+from numvalue.baselines.model import RivalConfig, RivalForCausalLM
 from numvalue.errors import NumValueError
 from numvalue.lora import lora_config
 from numvalue.modeling.configuration import NumValueConfig
@@ -49,8 +50,9 @@ __all__ = [
     "warm_up",
 ]
 
-AutoConfig.register(NumValueConfig.model_type, NumValueConfig, exist_ok=True)
-AutoModelForCausalLM.register(NumValueConfig, NumValueForCausalLM, exist_ok=True)
+for _config, _model in ((NumValueConfig, NumValueForCausalLM), (RivalConfig, RivalForCausalLM)):
+    AutoConfig.register(_config.model_type, _config, exist_ok=True)
+    AutoModelForCausalLM.register(_config, _model, exist_ok=True)
 
 # Imported on first use: loading a checkpoint needs none of them.
 _LAZY = {

@@ -17,6 +17,7 @@ from transformers import (
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
 
 from numvalue.adapters.record import RECORD_FILE, Record, load_backbone, note_weights
+from numvalue.baselines.table import refuse_rival
 from numvalue.errors import NumValueError
 from numvalue.lora import import_peft, with_adapter
 from numvalue.losses.composite import Composite, CrossEntropy, Losses
@@ -46,6 +47,7 @@ _FIXED_OPTIONS = (
     "encoder",
     "encoder_size",
     "encoder_options",
+    "encoder_scale",
     "place_values",
     "gentle_start",
     "split_digits",
@@ -70,6 +72,7 @@ def attach(
     encoder: str = "gru",
     encoder_size: int = 128,
     encoder_options: dict[str, Any] | None = None,
+    encoder_scale: float = 1.0,
     place_values: bool = False,
     gentle_start: bool | None = None,
     emb_weight: float = 1.0,
@@ -94,6 +97,7 @@ def attach(
         "encoder": encoder,
         "encoder_size": encoder_size,
         "encoder_options": encoder_options,
+        "encoder_scale": encoder_scale,
         "place_values": place_values,
         "emb_weight": emb_weight,
         "proj_weight": proj_weight,
@@ -272,6 +276,7 @@ def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBas
         or backbone.get_output_embeddings() is None
     ):
         raise NumValueError(f"{type(backbone).__name__} is not a causal LM. Load it with AutoModelForCausalLM.")
+    refuse_rival(backbone.config, "be a backbone")
     rows = len(backbone.get_input_embeddings().weight)
     needed = sum(token != NUM_TOKEN for token in tokenizer.get_vocab())
     if needed > rows:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from numvalue.baselines.table import refuse_rival
 from numvalue.data.example import Messages, paired
 from numvalue.errors import NumValueError
 from numvalue.eval.rows import Row, check_limits, check_tokenizer, context_length, encode
@@ -124,6 +125,7 @@ def windows(model: PreTrainedModel, ids: list[int], size: int, overlap: int) -> 
 
 def likelihoods(model: PreTrainedModel, rows: Sequence[Row], batch_size: int, *, given: bool) -> list[Likelihood]:
     """Of each row's completion. With `given`, the numbers that lie wholly in its prompt are given."""
+    refuse_rival(model.config, "give log-likelihoods")
     if batch_size < 1:
         raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
     results = [Likelihood(0.0, True)] * len(rows)

@@ -14,12 +14,13 @@ MAY_IMPORT = {
     "tokenization": {"numerals"},
     "data": {"numerals"},
     "modeling": {"numerals", "losses"},
+    "baselines": {"numerals", "losses", "tokenization", "data", "modeling"},
     "warmup": {"modeling"},
     "pretrained": {"modeling"},
     "adapters": {"modeling", "pretrained"},
     "lora": {"modeling", "adapters"},
-    "attach": {"numerals", "losses", "tokenization", "modeling", "pretrained", "adapters", "lora"},
-    "eval": {"numerals", "losses", "tokenization", "data", "modeling", "attach"},
+    "attach": {"numerals", "losses", "tokenization", "modeling", "pretrained", "adapters", "lora", "baselines"},
+    "eval": {"numerals", "losses", "tokenization", "data", "modeling", "baselines", "attach"},
     "training": {
         "numerals",
         "losses",
@@ -30,10 +31,11 @@ MAY_IMPORT = {
         "adapters",
         "lora",
         "warmup",
+        "baselines",
         "attach",
         "eval",
     },
-    "scoring": {"data", "modeling", "eval"},
+    "scoring": {"data", "modeling", "baselines", "eval"},
     "integrations": {"numerals", "losses", "data", "modeling", "attach", "lora", "eval", "scoring", "training"},
 }
 

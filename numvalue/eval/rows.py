@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from numvalue.baselines.table import rival_of
 from numvalue.data.example import Example, context_of
 from numvalue.errors import NumValueError, shorten
 from numvalue.eval.chat import Chat
@@ -54,9 +55,10 @@ def encode(
     if not examples:
         return []
     check_tokenizer(tokenizer, config)
-    plain = iter(_plain([example for example in examples if not example.turns], tokenizer, end))
+    texts = list(map(rival.rewritten, examples)) if (rival := rival_of(config)) else examples
+    plain = iter(_plain([each for each in texts if not each.turns], tokenizer, end))
     chat = Chat(tokenizer) if any(example.turns for example in examples) else None
-    rows = [_conversation(each, chat, end) if chat and each.turns else next(plain) for each in examples]
+    rows = [_conversation(each, chat, end) if chat and each.turns else next(plain) for each in texts]
     limit = context_length(config)
     for example, row in zip(examples, rows, strict=True):
         if not row.prompt:

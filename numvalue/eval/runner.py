@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from numvalue.baselines.table import rival_of
 from numvalue.console import progress_bar
 from numvalue.data import Example
 from numvalue.data.example import Messages, paired
@@ -194,6 +195,7 @@ def _generate(
     if sharded:
         batches, progress = batches[processes.rank() :: processes.count()], progress and processes.is_main()
     done: dict[int, _Completion] = {}
+    rival = rival_of(model.config)
     training = model.training
     model.eval()
     try:
@@ -218,6 +220,7 @@ def _generate(
                     end = next((place for place, token in enumerate(new) if token in ends), None)
                     # Decoded with its prompt: alone, a SentencePiece text loses its first space.
                     text = decode(prompts[index] + new[:end])[len(decode(prompts[index])) :]
+                    text = rival.restore(text, questions.examples[index].completion) if rival else text
                     done[index] = _Completion(text, end is not None)
                 bar.advance(task, len(batch))
     finally:

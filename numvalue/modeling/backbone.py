@@ -77,7 +77,7 @@ class _Hooks:
         self.injected = True
         ids, num_token_id, vectors, *_ = self.request
         assert vectors is not None
-        return output.masked_fill((ids == num_token_id).to(output.device)[..., None], 0) + vectors.to(output)
+        return inject(output, ids, num_token_id, vectors)
 
     @torch.compiler.disable
     def capture(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
@@ -85,6 +85,11 @@ class _Hooks:
             return None
         self.states.append(args[0])
         return (self.request.select(args[0]), *args[1:])
+
+
+def inject(embeddings: Tensor, ids: Tensor, num_token_id: int, vectors: Tensor) -> Tensor:
+    """`vectors` in place of the embeddings of `<num>`, and added to the others."""
+    return embeddings.masked_fill((ids == num_token_id).to(embeddings.device)[..., None], 0) + vectors.to(embeddings)
 
 
 def router_loss(backbone: Any, output: Any, targets: Targets) -> Tensor | None:

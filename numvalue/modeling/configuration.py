@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from numvalue.errors import NumValueError, check_version
 from numvalue.losses.base import plain
 from numvalue.losses.composite import CrossEntropy, Losses
+from numvalue.modeling.wrapper import WrapperConfig
 from numvalue.numerals import GRAMMAR_VERSION
 
 FORMAT_VERSION = 1
@@ -27,10 +28,9 @@ except ModuleNotFoundError as error:
     ) from error
 '''
 _MLP_DIGITS = 32
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-class NumValueConfig(PreTrainedConfig):
+class NumValueConfig(WrapperConfig):
     """The config of a `NumValueForCausalLM`. `attach` builds it, and `docs/reference.md` lists the options.
 
     `attach` measures the rest: `embedding_size` and `embedding_rms` are the width and the typical size of
@@ -39,8 +39,6 @@ class NumValueConfig(PreTrainedConfig):
     """
 
     model_type = "numvalue"
-    sub_configs: ClassVar = {"text_config": AutoConfig}
-    has_no_defaults_at_init = True
     keys_to_ignore_at_inference: ClassVar = [
         "cache",
         "past_key_values",
@@ -56,6 +54,7 @@ class NumValueConfig(PreTrainedConfig):
         encoder: str = "gru",
         encoder_size: int = 128,
         encoder_options: dict[str, Any] | None = None,
+        encoder_scale: float = 1.0,
         place_values: bool = False,
         emb_weight: float = 1.0,
         proj_weight: float = 1.0,
@@ -78,18 +77,13 @@ class NumValueConfig(PreTrainedConfig):
     ) -> None:
         check_version("The checkpoint's format_version", format_version, FORMAT_VERSION)
         check_version("The checkpoint's grammar_version", grammar_version, GRAMMAR_VERSION)
-        if isinstance(text_config, dict):
-            text_config = _backbone_config(text_config)
-        elif text_config is not None:
-            # The base class hands these down. Its None would leave a live backbone without a causal mask.
-            kwargs.setdefault("attn_implementation", text_config._attn_implementation)
-            kwargs.setdefault("experts_implementation", text_config._experts_implementation)
-        self.text_config: Any = text_config
+        self._nest(text_config, kwargs)
         self.format_version = format_version
         self.grammar_version = grammar_version
         self.encoder = encoder
         self.encoder_size = encoder_size
         self.encoder_options = dict(encoder_options or {})
+        self.encoder_scale = encoder_scale
         self.place_values = place_values
         self.emb_weight = emb_weight
         self.proj_weight = proj_weight
@@ -108,8 +102,6 @@ class NumValueConfig(PreTrainedConfig):
         self.state_size = state_size
         self.spelling_shape = list(spelling_shape)
         self._check_options()
-        for name in _TOKEN_IDS:
-            kwargs.setdefault(name, getattr(text_config, name, None))
         kwargs["auto_map"] = {
             "AutoConfig": f"{_STUB_MODULE}.NumValueConfig",
             "AutoModelForCausalLM": f"{_STUB_MODULE}.NumValueForCausalLM",
@@ -125,27 +117,18 @@ class NumValueConfig(PreTrainedConfig):
             weight = getattr(self, name)
             if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
                 raise NumValueError(f"{name} is {weight!r}. Give a finite number, 0 or more.")
+        if not isinstance(self.encoder_scale, int | float) or not 0 < self.encoder_scale < math.inf:
+            raise NumValueError(f"encoder_scale is {self.encoder_scale!r}. Give a finite number above 0.")
         optional = [name for name in ("max_integer_digits", "max_fraction_digits") if getattr(self, name) is not None]
         for name in ("encoder_size", "max_digits", *optional):
             size = getattr(self, name)
             if not isinstance(size, int) or size < 1:
                 raise NumValueError(f"{name} is {size!r}. Give a whole number, 1 or more.")
 
-    def get_text_config(self, *args: Any, **kwargs: Any) -> PreTrainedConfig:
-        """The config that holds `vocab_size` and the like, also where the backbone nests it once more."""
-        return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)
-
     @property
-    def vocab_size(self) -> int:
-        return int(self.text_config.get_text_config().vocab_size)
-
-    @property
-    def hidden_size(self) -> int:
-        return int(self.text_config.get_text_config().hidden_size)
-
-    @property
-    def max_position_embeddings(self) -> int:
-        return int(self.text_config.get_text_config().max_position_embeddings)
+    def value_rms(self) -> float:
+        """The root mean square of f(x) and of proj(h)."""
+        return self.encoder_scale * self.embedding_rms
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
@@ -157,13 +140,3 @@ class NumValueConfig(PreTrainedConfig):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{_STUB_MODULE}.py").write_text(_STUB, encoding="utf-8")
         super().save_pretrained(save_directory, *args, **kwargs)
-
-
-def _backbone_config(stored: dict[str, Any]) -> PreTrainedConfig:
-    model_type = stored.get("model_type")
-    if model_type not in CONFIG_MAPPING:
-        raise NumValueError(
-            f"This transformers does not know the backbone's model_type {model_type!r}. "
-            "Upgrade it, or first import the module that registers that type."
-        )
-    return CONFIG_MAPPING[model_type](**stored)

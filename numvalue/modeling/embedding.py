@@ -61,7 +61,7 @@ class _ZeroGradients(torch.autograd.Function):
 
 
 class ValueEmbedding(nn.Module):
-    """f(x): the encoder's output, at the size of the backbone's token embeddings."""
+    """f(x): the encoder's output, at `encoder_scale` times the size of the backbone's token embeddings."""
 
     anchor: Tensor  #: (E,) added before that scaling. It is zero unless the model had a gentle start
 
@@ -109,7 +109,7 @@ class ValueEmbedding(nn.Module):
         place_of: dict[Numeral | None, int] = {value: place for place, value in enumerate(distinct, 1)}
         picks = torch.tensor([place_of.get(value, 0) for value in values], dtype=torch.long, device=device)
         return Encoded(
-            F.embedding(picks, _with_rms(vectors + self.anchor, self.config.embedding_rms)),
+            F.embedding(picks, _with_rms(vectors + self.anchor, self.config.value_rms)),
             picks > 0,
             fallback_count,
             None if self.places is None or places is None else self.places(places[2].to(device)),
@@ -128,11 +128,11 @@ class ValueEmbedding(nn.Module):
 
 
 class Projection(nn.Module):
-    """proj(h): a linear map of the normalised state, at the size of the backbone's token embeddings."""
+    """proj(h): a linear map of the normalised state, at the size of f(x)."""
 
     def __init__(self, config: NumValueConfig) -> None:
         super().__init__()
-        self.rms = config.embedding_rms
+        self.rms = config.value_rms
         self.linear = nn.Linear(config.state_size, config.embedding_size)
 
     def forward(self, states: Tensor) -> Tensor:

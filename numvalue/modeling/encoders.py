@@ -130,3 +130,15 @@ class GRUEncoder(nn.Module):
                 states = states.index_copy(0, group, last.to(states.dtype))
             low, high = high, 4 * high
         return states
+
+
+@register_encoder("constant")
+class ConstantEncoder(nn.Module):
+    """One learned vector for every value. It tells what the value brings from what one more token does."""
+
+    def __init__(self, config: NumValueConfig) -> None:
+        super().__init__()
+        self.vector = nn.Parameter(torch.randn(config.embedding_size))
+
+    def forward(self, numbers: NumberDigits) -> Tensor:
+        return self.vector.expand(len(numbers.negative), -1)

@@ -35,19 +35,16 @@ from numvalue.modeling.passes import Call, run_passes
 from numvalue.modeling.prefix import SecondPass, Sharing
 from numvalue.modeling.routes import TrainerCheck, check_route
 from numvalue.modeling.values import Numbers, read_numbers, spelled_texts
+from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import parse_numeral
 
 
-class NumValueForCausalLM(CardMixin, PreTrainedModel, NumValueGenerationMixin):
+class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
     """A backbone, an encoder f(x) and a projection proj(h). Make one with `attach` or `from_pretrained`."""
 
     config: NumValueConfig
     config_class = NumValueConfig
-    base_model_prefix = ""  # `base_model` stays the wrapper: a trainer that reached past it would skip our parts
     accepts_loss_kwargs = TrainerCheck()
-    supports_gradient_checkpointing = True
-    # The backbone checks for itself what it supports.
-    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
     _no_split_modules = ("ValueEmbedding", "Projection")
     _keep_in_fp32_modules = ("encoder", "projection")  # which also keeps a quantiser off them
     spellings: Tensor
@@ -67,9 +64,6 @@ class NumValueForCausalLM(CardMixin, PreTrainedModel, NumValueGenerationMixin):
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
         self.post_init()
 
-    def init_weights(self) -> None:
-        """Leave the weights alone: each part comes initialised, and a live backbone's are the user's."""
-
     @torch.no_grad()
     def initialize_weights(self) -> None:
         """Fill what `from_pretrained` did not find in the checkpoint, such as non-persistent buffers."""
@@ -85,22 +79,6 @@ class NumValueForCausalLM(CardMixin, PreTrainedModel, NumValueGenerationMixin):
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
         """Do nothing, as `NumValueConfig` does."""
-
-    @classmethod
-    def _can_set_experts_implementation(cls) -> bool:
-        return True
-
-    def get_input_embeddings(self) -> Any:
-        return self.backbone.get_input_embeddings()
-
-    def set_input_embeddings(self, value: nn.Module) -> None:
-        self.backbone.set_input_embeddings(value)
-
-    def get_output_embeddings(self) -> Any:
-        return self.backbone.get_output_embeddings()
-
-    def set_output_embeddings(self, value: nn.Module) -> None:
-        self.backbone.set_output_embeddings(value)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         """Resize the backbone's vocabulary. Tokens added after `attach` are never read as part of a number."""

@@ -22,7 +22,7 @@ def make_room(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any
     """Add `<num>` to a backbone, and return the sizes that our parts must fit. One that cannot work stays as it was."""
     rows, modes = len(backbone.get_input_embeddings().weight), {each: each.training for each in backbone.modules()}
     try:
-        sizes = _measure(backbone.eval(), token_id)
+        sizes = measure(backbone.eval(), token_id)
         _add_row(backbone, token_id, openers)
         _states(backbone, torch.full((1, 2), token_id, device=backbone.get_input_embeddings().weight.device), None)
     except (IndexError, RuntimeError) as error:  # such as a second table of tokens, which does not grow
@@ -38,7 +38,7 @@ def make_room(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any
     return sizes
 
 
-def _measure(backbone: Any, tokens: int) -> dict[str, Any]:
+def measure(backbone: Any, tokens: int) -> dict[str, Any]:
     """From what the backbone computes: some scale their embeddings."""
     embedding = backbone.get_input_embeddings()
     ids = torch.arange(0, tokens, max(1, tokens // _RMS_SAMPLE), device=embedding.weight.device)[None]

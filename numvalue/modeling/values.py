@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -74,38 +75,52 @@ def spelled_texts(table: Tensor) -> list[str]:
     return [row.decode("latin-1") for row in table[:-1].cpu().numpy().view(f"S{table.shape[1]}")[:, 0]]
 
 
-@torch.compiler.disable
-def read_numbers(
-    input_ids: Tensor, attention_mask: Tensor | None, table: Tensor, num_token_id: int, with_places: bool = False
-) -> Numbers:
-    """Read the number after each `<num>` of `input_ids` (B, T).
+class Spelled(NamedTuple):
+    """A batch as one byte string."""
 
-    The batch is spelled out as one byte string and scanned by the grammar's own pattern. That costs one
-    copy to the host for the batch, and keeps a second parser out of the code.
-    """
+    text: bytes
+    token_of_byte: np.ndarray  #: counted over rows of `width`, each with one more token at its end
+    width: int
+
+    @property
+    def unpadded_tokens(self) -> np.ndarray:
+        """`token_of_byte`, counted over the batch as it is."""
+        return self.token_of_byte - self.token_of_byte // self.width
+
+
+@torch.compiler.disable
+def spell(input_ids: Tensor, mask: Tensor | None, table: Tensor, num_token_id: int | None = None) -> Spelled:
+    """For the grammar's own pattern to scan. That costs one copy to the host, and keeps a second parser out."""
     other = len(table) - 1
     ids = input_ids.clamp(max=other)
-    if attention_mask is not None:
-        ids = ids.masked_fill(attention_mask == 0, other)
+    if mask is not None:
+        ids = ids.masked_fill(mask == 0, other)
     ids = torch.nn.functional.pad(ids, (0, 1), value=other)  # a number ends with its row
-    spelled = table[torch.cat([ids.flatten(), ids.new_tensor([num_token_id])]).to(table.device)].cpu().numpy()
-    if spelled[-1, 0] != ord(MARKER):
+    spelled = table[torch.cat([ids.flatten(), ids.new_tensor([num_token_id or 0])]).to(table.device)].cpu().numpy()
+    if num_token_id is not None and spelled[-1, 0] != ord(MARKER):
         raise NumValueError(
             "This model has no table of its tokens' digits. Make it with numvalue.attach, or load a whole checkpoint."
         )
     token_of_byte, place = spelled[:-1].nonzero()
-    text = spelled[token_of_byte, place].tobytes()
+    return Spelled(spelled[token_of_byte, place].tobytes(), token_of_byte, ids.shape[1])
+
+
+@torch.compiler.disable
+def read_numbers(
+    input_ids: Tensor, attention_mask: Tensor | None, table: Tensor, num_token_id: int, with_places: bool = False
+) -> Numbers:
+    """Read the number after each `<num>` of `input_ids` (B, T)."""
+    spelled = spell(input_ids, attention_mask, table, num_token_id)
+    text, token_of_byte, width = spelled
     matches = list(MARKED_NUMBER.finditer(text))
     values = [marked_numeral(match) for match in matches]
     first = token_of_byte[[match.start() for match in matches]]
     last = token_of_byte[[match.end() - 1 for match in matches]]
-    width = ids.shape[1]
     found = np.stack([first // width, first % width, last % width + 1, [value is not None for value in values]])
     rows, starts, ends, has_value = torch.from_numpy(found.astype(np.int64)).to(input_ids.device)
     places = None
     if with_places:
-        unpadded = token_of_byte - token_of_byte // width
-        places = torch.from_numpy(digit_places(text, matches, unpadded)).to(input_ids.device)
+        places = torch.from_numpy(digit_places(text, matches, spelled.unpadded_tokens)).to(input_ids.device)
     return Numbers(rows, starts, ends, has_value.bool(), values, places)
 
 

@@ -45,5 +45,6 @@ def reader_spellings(backend: Tokenizer) -> list[bytes]:
     spellings = [STOP] * (max(vocabulary.values()) + 1)
     for index, spelled in token_bytes(backend).items():
         spellings[index] = reader_spelling(spelled)
-    spellings[vocabulary[NUM_TOKEN]] = MARKER
+    if NUM_TOKEN in vocabulary:
+        spellings[vocabulary[NUM_TOKEN]] = MARKER
     return spellings

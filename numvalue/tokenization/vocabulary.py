@@ -22,16 +22,18 @@ def build_tokenizer(texts: Iterable[str], *, vocab_size: int = 2048) -> PreTrain
     unknown. A digit takes the space before it. `vocab_size` is an upper bound, but the 256 bytes, the
     digits and the two special tokens are always there.
     """
+    return tokenizer_of([_cut_at_numbers(text) for text in texts], vocab_size)
+
+
+def tokenizer_of(texts: list[list[str]], vocab_size: int) -> PreTrainedTokenizerFast:
+    """Each text comes as the parts between the places where an added token will stand."""
     splitter = pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(" ?[0-9]"), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
-    texts = list(texts)
-    counts = Counter(
-        piece for text in texts for part in _cut_at_numbers(text) for piece, _ in splitter.pre_tokenize_str(part)
-    )
+    counts = Counter(piece for parts in texts for part in parts for piece, _ in splitter.pre_tokenize_str(part))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     fixed = [PAD, EOS, *alphabet, *(f"Ġ{digit}" for digit in DIGITS)]
     room = max(vocab_size - len(fixed), 0)

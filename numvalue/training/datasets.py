@@ -43,7 +43,7 @@ class Splits:
         if data.file is None:
             options = {**data.nupa.model_dump(exclude={"task_weights"}), "per_length": settings.per_length}
             periodic = _sample(nupa.generate(split="validation", **options), settings.periodic_items)
-            return cls(recipe, None, shaped(periodic), test or shaped(nupa.generate(**options)))
+            return cls(recipe, None, shaped(periodic), test or shaped(nupa.generate(split=settings.split, **options)))
 
         train = shaped(read(data.file, **columns))
         if test is None:

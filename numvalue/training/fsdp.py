@@ -20,10 +20,10 @@ def check_fsdp(arguments: TrainingArguments, recipe: Recipe) -> None:
     """Refuse FSDP where accelerate would leave it out in silence, and in forms that a run cannot use."""
     if not arguments.fsdp and not parse_flag_from_env("ACCELERATE_USE_FSDP"):
         return
-    if recipe.lora is not None or recipe.warmup_steps:
+    if recipe.lora is not None or recipe.warmup_steps or recipe.method.has_own_weights:
         raise NumValueError(
-            "A run cannot join FSDP with lora or method.warmup_steps. Remove those, or leave out training.fsdp and "
-            "--use_fsdp: several processes then train with DDP."
+            "A run cannot join FSDP with lora, method.warmup_steps or a rival's own weights. Remove those, or leave "
+            "out training.fsdp and --use_fsdp: several processes then train with DDP."
         )
     if not _can_shard(arguments):
         raise NumValueError(

@@ -18,6 +18,8 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from numvalue.attach import attach, load
+from numvalue.baselines.build import new_tokenizer, with_markers, with_rival
+from numvalue.baselines.table import refuse_rival
 from numvalue.errors import NumValueError, suggest
 from numvalue.lora import import_peft, lora_config
 from numvalue.modeling.configuration import NumValueConfig
@@ -33,7 +35,7 @@ Pair = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 
 def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
-    """The untrained model. `texts` are asked for only if a vocabulary must be built."""
+    """The untrained model. `texts` are asked for only if a vocabulary must be built, or a rival fitted."""
     if recipe.lora is None:
         return _whole_model(recipe, texts)
     peft = import_peft()
@@ -55,26 +57,34 @@ def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
     if settings.name is not None:
         refuse_adapter(settings.name, **hub)
         stored = load_config(settings.name, **hub)
-    options = recipe.method.model_dump(exclude={"name", "warmup_steps"}, exclude_none=True)
+        refuse_rival(stored, "be a backbone")
+    options = recipe.method.model_dump(exclude={"name", "options", "warmup_steps"}, exclude_none=True)
     if isinstance(stored, NumValueConfig):
         return _trained_further(recipe, stored, options)
 
+    rival = recipe.method.rival
+    rival = rival and rival.fitted(texts)
     if settings.tokenizer is not None:
         tokenizer = load_tokenizer(settings.tokenizer)
     elif settings.name is not None:
         tokenizer = load_tokenizer(settings.name, **hub)
+    elif rival:
+        tokenizer = new_tokenizer(rival, texts(), settings.max_vocab_size)
     else:
         tokenizer = build_tokenizer(texts(), vocab_size=settings.max_vocab_size)
     if tokenizer.eos_token_id is None:
         raise NumValueError("The tokenizer has no eos_token to end an answer with. Name another backbone.tokenizer.")
+    if recipe.method.name != "numvalue" and recipe.method.split_digits:
+        tokenizer = split_digits(tokenizer)
+    tokenizer = with_markers(rival, tokenizer) if rival else tokenizer
 
     if settings.pretrained and settings.name is not None:
         _check_keys(settings, stored)
         backbone = load_model(settings.name, **hub, **model_options(settings), **settings.config)
     else:
         backbone = _fresh(settings, stored, tokenizer)
-    if recipe.method.name == "plain":
-        return backbone, split_digits(tokenizer) if recipe.method.split_digits else tokenizer
+    if recipe.method.name != "numvalue":
+        return with_rival(recipe.method.name, rival, backbone, tokenizer) if rival else backbone, tokenizer
     return attach(backbone, tokenizer, **{"gentle_start": settings.pretrained, **options})
 
 

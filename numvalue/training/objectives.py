@@ -1,4 +1,4 @@
-"""A run's loss. Neither kind of model builds logits at a position that predicts no label."""
+"""A run's loss. No kind of model builds logits at a position that predicts no label."""
 
 import logging
 from collections.abc import Mapping
@@ -31,6 +31,8 @@ class Objective:
 def build_objective(model: Any, tokenizer: PreTrainedTokenizerBase, method: Method, smoothing: float) -> Objective:
     if isinstance(model.config, NumValueConfig):
         return _Own()
+    if method.has_own_weights:
+        return _Rival()
     return _Plain(Combined(tokenizer, True, method.losses, method.cross_entropy), smoothing)
 
 
@@ -48,6 +50,12 @@ class _Own(Objective):
         if model.training and kind != "none" and kind not in self._told:
             self._told.add(kind)
             logger.info("The second pass %s.", f"runs in full: {reason}" if reason else "shares the first one's prefix")
+        return output
+
+
+class _Rival(Objective):
+    def __call__(self, model: Any, wrapped: Any, batch: dict[str, Tensor], total: Tensor | None) -> Mapping[str, Any]:
+        output: Mapping[str, Any] = wrapped(**batch, num_items_in_batch=total)
         return output
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from numvalue.modeling.wrapper import WrapperConfig
 from numvalue.training.fsdp import shard_like, whole
 from numvalue.training.recipe import Muon
 
@@ -82,7 +83,7 @@ def muon_optimizer(model: Any, muon: Muon, arguments: Any) -> MuonAdamW:
 
 def split_parameters(model: Any) -> dict[str, list[nn.Parameter]]:
     """The trainable parameters as `embeddings`, the backbone's other `matrices` but its output layer, and `rest`."""
-    backbone = getattr(model, "backbone", model) if model.config.model_type == "numvalue" else model
+    backbone = model.backbone if isinstance(model.config, WrapperConfig) else model
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
     matrices = {weight for weight in backbone.parameters() if weight.ndim == 2}
     matrices.difference_update(backbone.get_output_embeddings().parameters())

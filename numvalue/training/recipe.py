@@ -17,6 +17,8 @@ from pydantic import (
 )
 from transformers import TrainingArguments
 
+from numvalue.baselines.base import Rival
+from numvalue.baselines.table import RIVALS, build_rival
 from numvalue.data.nupa.answers import Sig
 from numvalue.data.nupa.generator import stream
 from numvalue.errors import suggest
@@ -88,13 +90,15 @@ class Backbone(Section):
 
 
 class Method(Section):
-    """`name`, `warmup_steps`, and the options of `attach`, whose defaults hold for those left out."""
+    """`name`, a rival's `options`, `warmup_steps`, and the options of `attach`, whose defaults hold if left out."""
 
-    name: Literal["numvalue", "plain"] = "numvalue"
+    name: str = "numvalue"
+    options: dict[str, Any] = {}
     warmup_steps: NonNegativeInt = 0
     encoder: str | None = None
     encoder_size: PositiveInt | None = None
     encoder_options: dict[str, Any] | None = None
+    encoder_scale: PositiveFloat | None = None
     place_values: bool | None = None
     gentle_start: bool | None = None
     emb_weight: NonNegativeFloat | None = None
@@ -109,8 +113,23 @@ class Method(Section):
     max_fraction_digits: PositiveInt | None = None
     overflow: Literal["error", "fallback"] | None = None
 
+    @property
+    def rival(self) -> Rival | None:
+        return build_rival(self.name, self.options) if self.name in RIVALS else None
+
+    @property
+    def has_own_weights(self) -> bool:
+        """Whether it is a rival that is more than a rewrite of the text."""
+        return self.name in RIVALS and RIVALS[self.name].part is not None
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.name not in (names := ["numvalue", "plain", *RIVALS]):
+            raise ValueError(f"there is no method {self.name!r}. {suggest(self.name, names)}")
+        if self.rival is None and self.options:
+            raise ValueError(f"options are a rival method's. Those of {self.name} stand in the section itself")
+        if self.has_own_weights and (self.losses or self.cross_entropy):
+            raise ValueError(f"{self.name} has a loss of its own. Remove losses and cross_entropy")
         Composite(self.losses, self.cross_entropy)  # checks names and options
         self.losses, self.cross_entropy = plain(self.losses), plain(self.cross_entropy)
         return self
@@ -196,6 +215,7 @@ class Lora(Section):
 class Eval(Section):
     file: str | None = None
     holdout: Share = 0.1
+    split: Literal["test", "validation"] = "test"
     per_length: PositiveInt = 10
     periodic_items: PositiveInt = 256
 
@@ -221,8 +241,10 @@ class Recipe(Section):
             raise ValueError("the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file")
         if self.lora is not None and not self.backbone.pretrained:
             raise ValueError("lora adapts pretrained weights. Name them in backbone.name, or set lora: null")
-        if self.method.name == "numvalue" and arguments.get("label_smoothing_factor"):
-            raise ValueError("training.label_smoothing_factor is for method.name plain only. Remove it")
+        if self.lora is not None and self.method.name in RIVALS:
+            raise ValueError(f"an adapter cannot hold what {self.method.name} adds. Train it in full, with lora: null")
+        if (self.method.name == "numvalue" or self.method.has_own_weights) and arguments.get("label_smoothing_factor"):
+            raise ValueError(f"training.label_smoothing_factor is for plain models, not {self.method.name}. Remove it")
         if arguments.get("label_smoothing_factor") and (self.method.losses or self.method.cross_entropy):
             raise ValueError("label_smoothing_factor cannot join method.losses or method.cross_entropy. Remove it")
         return self

@@ -112,19 +112,22 @@ def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokeni
 
 
 def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any] | None) -> None:
-    plain, adapter = recipe.method.name == "plain", recipe.lora is not None
+    name, adapter = recipe.method.name, recipe.lora is not None
+    kind = {"numvalue": "value-aware numbers", "plain": "plain tokens"}.get(name, f"the number method {name}")
     facts: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
     base = hub_id(recipe.backbone.name) if recipe.backbone.pretrained else None
     lines = [
         f"---\n{ModelCardData(**facts, tags=['numvalue'], base_model=base).to_yaml()}\n---",
-        f"# A causal language model with {'plain tokens' if plain else 'value-aware numbers'}",
+        f"# A causal language model with {kind}",
         f"Trained with numvalue for {steps} steps. `{RECIPE_FILE}` has the settings.",
     ]
     if results is not None:
         lines.append(f"By greedy generation on the run's test set: {headline(results)}.")
-    if not plain:
+    if recipe.method.rival:
+        lines.append("It reads and writes rewritten text: open it with `numvalue.load`, and call `numvalue.complete`.")
+    if name == "numvalue":
         lines.append("The method is from arXiv:2601.09706.")
-    if adapter or not plain:
+    if adapter or name == "numvalue":
         lines.append(usage(adapter=adapter))
     with writing(folder / CARD_FILE) as file:
         file.write("\n\n".join(lines) + "\n")

@@ -1,0 +1,1 @@
+"""Other papers' ways to handle numbers, for comparison. They are reached through recipes: see `docs/rivals.md`."""

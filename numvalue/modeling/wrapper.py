@@ -1,0 +1,84 @@
+"""What every model of ours that wraps a backbone has in common."""
+
+from typing import Any, ClassVar
+
+from torch import nn
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from numvalue.errors import NumValueError
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+class WrapperConfig(PreTrainedConfig):
+    """A config around the backbone's own, which is `text_config`."""
+
+    sub_configs: ClassVar = {"text_config": AutoConfig}
+    has_no_defaults_at_init = True
+
+    def _nest(self, text_config: PreTrainedConfig | dict[str, Any] | None, kwargs: dict[str, Any]) -> None:
+        """Keep `text_config`, and add to the base class's `kwargs` what they take from it."""
+        if isinstance(text_config, dict):
+            text_config = _backbone_config(text_config)
+        elif text_config is not None:
+            # The base class hands these down. Its None would leave a live backbone without a causal mask.
+            kwargs.setdefault("attn_implementation", text_config._attn_implementation)
+            kwargs.setdefault("experts_implementation", text_config._experts_implementation)
+        self.text_config: Any = text_config
+        for name in _TOKEN_IDS:
+            kwargs.setdefault(name, getattr(text_config, name, None))
+
+    def get_text_config(self, *args: Any, **kwargs: Any) -> PreTrainedConfig:
+        """The config that holds `vocab_size` and the like, also where the backbone nests it once more."""
+        return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.text_config.get_text_config().vocab_size)
+
+    @property
+    def hidden_size(self) -> int:
+        return int(self.text_config.get_text_config().hidden_size)
+
+    @property
+    def max_position_embeddings(self) -> int:
+        return int(self.text_config.get_text_config().max_position_embeddings)
+
+
+class Wrapper(PreTrainedModel):
+    """A model whose token embeddings and output layer are those of its `backbone`."""
+
+    backbone: Any
+    base_model_prefix = ""  # `base_model` stays the wrapper: a trainer that reached past it would skip our parts
+    supports_gradient_checkpointing = True
+    # The backbone checks for itself what it supports.
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
+
+    def init_weights(self) -> None:
+        """Leave the weights alone: each part comes initialised, and a live backbone's are the user's."""
+
+    @classmethod
+    def _can_set_experts_implementation(cls) -> bool:
+        return True
+
+    def get_input_embeddings(self) -> Any:
+        return self.backbone.get_input_embeddings()
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.backbone.set_input_embeddings(value)
+
+    def get_output_embeddings(self) -> Any:
+        return self.backbone.get_output_embeddings()
+
+    def set_output_embeddings(self, value: nn.Module) -> None:
+        self.backbone.set_output_embeddings(value)
+
+
+def _backbone_config(stored: dict[str, Any]) -> PreTrainedConfig:
+    model_type = stored.get("model_type")
+    if model_type not in CONFIG_MAPPING:
+        raise NumValueError(
+            f"This transformers does not know the backbone's model_type {model_type!r}. "
+            "Upgrade it, or first import the module that registers that type."
+        )
+    return CONFIG_MAPPING[model_type](**stored)
