@@ -36,6 +36,7 @@ MAY_IMPORT = {
         "eval",
     },
     "scoring": {"data", "modeling", "baselines", "eval"},
+    "studies": {"data", "eval", "training"},
     "integrations": {"numerals", "losses", "data", "modeling", "attach", "lora", "eval", "scoring", "training"},
 }
 

@@ -19,6 +19,11 @@ Plugins = Annotated[
     list[str] | None,
     typer.Option("--plugin", metavar="MODULE", help="Import this module or .py file first. May be repeated."),
 ]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe. May be repeated."),
+]
+MaxSteps = Annotated[int | None, typer.Option(min=1, help="Short for --set training.max_steps=N.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON, in place of the table.")]
 
 
@@ -35,6 +40,13 @@ def import_plugins(plugins: list[str] | None) -> None:
                 f"Cannot import the plugin {plugin}: {error}. Name a .py file, or a module that is installed "
                 "or lies in the current folder."
             ) from None
+
+
+def overrides_of(settings: list[str] | None, max_steps: int | None) -> dict[str, Any]:
+    from numvalue.training.recipe_files import parse_override  # the other commands need no Trainer
+
+    overrides = dict(map(parse_override, settings or ()))
+    return overrides if max_steps is None else {**overrides, "training.max_steps": max_steps}
 
 
 def load(source: str) -> tuple[Any, Any]:

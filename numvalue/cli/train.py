@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import numvalue
-from numvalue.cli.shared import AsJson, Plugins, import_plugins, print_results, stop
+from numvalue.cli.shared import AsJson, MaxSteps, Plugins, Settings, import_plugins, overrides_of, print_results, stop
 from numvalue.console import stderr
 from numvalue.eval import processes
 
@@ -17,28 +17,21 @@ _SHOWN = 5
 def command(
     recipe: Annotated[
         str | None,
-        typer.Argument(metavar="[RECIPE]", help="nupa-quick (the default), nupa-paper or a YAML file."),
+        typer.Argument(metavar="[RECIPE]", help="A YAML file or a built-in name. By default nupa-quick."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. By default a new one under runs/.")] = None,
-    max_steps: Annotated[int | None, typer.Option(min=1, help="Short for --set training.max_steps=N.")] = None,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe. May be repeated."),
-    ] = None,
+    max_steps: MaxSteps = None,
+    settings: Settings = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")] = False,
     as_json: AsJson = False,
     plugins: Plugins = None,
 ) -> None:
     """Train a model by a recipe, save it and score it."""
     from numvalue.training.interrupts import Interrupted
-    from numvalue.training.recipe_files import parse_override  # the other commands need no Trainer
 
     import_plugins(plugins)
-    overrides = dict(map(parse_override, settings or ()))
-    if max_steps is not None:
-        overrides["training.max_steps"] = max_steps
     try:
-        run = numvalue.train(recipe, out=out, overrides=overrides, resume=resume)
+        run = numvalue.train(recipe, out=out, overrides=overrides_of(settings, max_steps), resume=resume)
     except Interrupted as interrupt:
         if interrupt.at_once:  # the other processes may be anywhere, so do not wait for them
             if processes.is_main():

@@ -86,7 +86,7 @@ def table(results: dict[str, Any]) -> Table:
     for name in (*columns, "all"):
         grid.add_column(name, justify="right", no_wrap=True)
     for task, items in frame.groupby("task", sort=False):
-        grid.add_row(Text(_label(str(task))), *cells(items))
+        grid.add_row(Text(task_label(str(task))), *cells(items))
     grid.add_section()
     grid.add_row("all", *cells(frame), style="bold")
     return grid
@@ -98,7 +98,7 @@ def headline(results: dict[str, Any]) -> str:
     return f"{means} over {results['items']} items{missing}"
 
 
-def _label(task: str) -> str:
+def task_label(task: str) -> str:
     if task in TASKS:
         return f"{TASKS[task].op} {TASKS[task].a.removesuffix('Notation')}"
     return task if task.isprintable() else repr(task)

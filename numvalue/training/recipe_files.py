@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from numvalue.data.files import read_text
 from numvalue.errors import NumValueError, check_version, suggest
@@ -17,7 +17,8 @@ from numvalue.training.recipe import FORMAT_VERSION, Recipe
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
 DEFAULT_RECIPE = "nupa-quick"
-_BUILT_IN = {path.stem: path for path in (Path(__file__).parents[1] / "recipes").glob("*.yaml")}
+_BUILT_IN = Path(__file__).parents[1] / "recipes"
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class _Loader(yaml.SafeLoader):
@@ -60,12 +61,7 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
     if isinstance(source, Mapping):
         place, content = "The recipe", copy.deepcopy(dict(source))
     else:
-        place, path = f"Recipe {source}", _BUILT_IN.get(str(source), Path(source))
-        if not path.is_file():
-            raise NumValueError(
-                f"There is no recipe file or built-in recipe {source}. {suggest(str(source), _BUILT_IN)}"
-            )
-        content = _parse(read_text(path), place)
+        place, content = f"Recipe {source}", read_yaml("recipe", source, _BUILT_IN)
     if not isinstance(content, dict):
         raise NumValueError(f"{place}: expected the sections {', '.join(Recipe.model_fields)}.")
     for key, value in (overrides or {}).items():
@@ -74,8 +70,20 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
     for section in (content.get("data"), content.get("eval")):
         if isinstance(section, dict) and isinstance(section.get("file"), str | os.PathLike):
             section["file"] = str(Path(section["file"]).expanduser().absolute())
+    return validated(Recipe, content, place)
+
+
+def read_yaml(kind: str, source: str | os.PathLike[str], built_in: Path) -> Any:
+    """The content of a file, or of the one of that name in the folder `built_in`."""
+    paths = {path.stem: path for path in built_in.glob("*.yaml")}
+    if not (path := paths.get(str(source), Path(source))).is_file():
+        raise NumValueError(f"There is no {kind} file or built-in {kind} {source}. {suggest(str(source), paths)}")
+    return _parse(read_text(path), f"{kind.capitalize()} {source}")
+
+
+def validated(cls: type[_Model], content: dict[str, Any], place: str) -> _Model:
     try:
-        return Recipe.model_validate(content)
+        return cls.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))

@@ -60,7 +60,7 @@ def start(folder: Path, recipe: Recipe, seed: int) -> None:
     draft.replace(folder / RECIPE_FILE)
     packages = _PACKAGES if recipe.lora is None else (*_PACKAGES, "peft")
     versions = {"python": platform.python_version(), **{name: version(name) for name in packages}}
-    facts = {"seed": seed, "processes": processes.count(), "versions": versions, "sha256": _digests(recipe)}
+    facts = {"seed": seed, "processes": processes.count(), "versions": versions, "sha256": digests(recipe)}
     write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **facts})
 
 
@@ -80,7 +80,7 @@ def check_same_run(folder: Path, recipe: Recipe) -> None:
         return  # it was killed before its first step
     facts = _facts(folder / RUN_FILE)
     check_version(f"{folder / RUN_FILE}: format_version", facts.get("format_version"), FORMAT_VERSION)
-    if facts.get("sha256") != _digests(recipe):
+    if facts.get("sha256") != digests(recipe):
         raise NumValueError(f"A data file has changed since {folder} was started. Restore it, or choose another --out.")
     if (count := facts.get("processes", 1)) != processes.count():
         raise NumValueError(
@@ -140,10 +140,10 @@ def _facts(path: Path) -> dict[str, Any]:
     raise NumValueError(f"{path} is missing or damaged. Restore it, or start anew with another --out.")
 
 
-def _digests(recipe: Recipe) -> dict[str, str]:
-    digests = {}
+def digests(recipe: Recipe) -> dict[str, str]:
+    found = {}
     for key, path in (("data.file", recipe.data.file), ("eval.file", recipe.eval.file)):
         if path is not None:
             with open(path, "rb") as file:
-                digests[key] = hashlib.file_digest(file, "sha256").hexdigest()
-    return digests
+                found[key] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found

@@ -1,0 +1,121 @@
+"""A study's results as a Markdown page."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+from urllib.parse import quote
+
+from scipy import stats
+
+from numvalue.folders import writing
+from numvalue.studies.plots import draw
+from numvalue.studies.results import Result, Scores
+from numvalue.studies.study import Study
+
+Found = Mapping[str, Mapping[int, Result]]  # by label and seed
+
+_METRICS = {
+    "exact_match": ("Exact match", ".3f"),
+    "digit_match": ("Digit match", ".3f"),
+    "dlength": ("Length error", ".2f"),
+    "mape": ("MAPE, %", ".3g"),
+}
+_HOW = (
+    "Figures are means over seeds, ± their standard deviation, by greedy generation. The difference in exact match has "
+    "a 95% t-interval, paired by seed. Times include scoring."
+)
+_ONE_SEED = "† One seed. The interval is paired by item, and leaves out the spread between seeds, often the greater."
+
+
+def write_page(study: Study, found: Found, folder: Path, name: str) -> str:
+    """Write `name`.md and its plots, and return the text without those."""
+    done = {label: runs for label, runs in found.items() if runs}
+    tests = {label: {seed: run.test for seed, run in runs.items()} for label, runs in done.items()}
+    header, rows = _scores(study, tests)
+    for row, runs in zip(rows, done.values(), strict=True):
+        row.append(_mean([run.steps for run in runs.values()], ",.0f"))
+        row.append(_mean([run.seconds / 60 for run in runs.values() if run.seconds is not None], ".1f"))
+        row.append(_mean([run.core_seconds / 60 for run in runs.values() if run.core_seconds is not None], ".1f"))
+    parts = [f"# {_text(study.title or name)}", _table([*header, "Steps", "Minutes", "Core-minutes"], rows)]
+    if study.longer:
+        parts += _longer(study, done)
+    parts.append(_HOW)
+    if any(cell.endswith("†") for row in rows for cell in row[1:]):
+        parts.append(_ONE_SEED)
+    missing = [f"{_text(label)} (seed {seed})" for label in found for seed in study.seeds if seed not in found[label]]
+    if missing:
+        parts.append(f"Not yet run: {', '.join(missing)}.")
+    pictures = [f"![Exact match {what}]({quote(path.name)})" for what, path in draw(done, folder, name).items()]
+    with writing(folder / f"{name}.md") as file:
+        file.write("\n\n".join([*parts, *pictures]) + "\n")
+    return "\n\n".join(parts)
+
+
+def paired(differences: Sequence[float]) -> tuple[float, float, float]:
+    """The mean of two or more differences, and its 95% t-interval."""
+    mean, count = fmean(differences), len(differences)
+    half = stats.t.ppf(0.975, count - 1) * stdev(differences) / math.sqrt(count)
+    return mean, mean - half, mean + half
+
+
+def _scores(study: Study, scores: Mapping[str, Mapping[int, Scores]]) -> tuple[list[str], list[list[str]]]:
+    baseline = str(study.baseline)
+    titles = [_METRICS[name][0] for name in study.metrics]
+    rows = [
+        [
+            _text(label),
+            str(len(runs)),
+            *(_spread([run.metrics.get(name) for run in runs.values()], _METRICS[name][1]) for name in study.metrics),
+            "" if label == baseline else _difference(runs, scores.get(baseline, {})),
+            _mean([run.items for run in runs.values()], ",.0f"),
+        ]
+        for label, runs in scores.items()
+    ]
+    return ["Method", "Seeds", *titles, f"Exact match against {_text(baseline)}", "Items"], rows
+
+
+def _longer(study: Study, done: Found) -> list[str]:
+    assert study.longer is not None
+    scores = {label: {seed: run.longer for seed, run in runs.items() if run.longer} for label, runs in done.items()}
+    header, rows = _scores(study, scores)
+    buckets = dict.fromkeys(name for runs in scores.values() for run in runs.values() for name in run.by_bucket)
+    for row, runs in zip(rows, scores.values(), strict=True):
+        row += [_spread([run.by_bucket.get(name) for run in runs.values()], ".3f") for name in buckets]
+    lengths = ", ".join(map(str, study.longer.lengths))
+    caption = f"Beyond the trained lengths ({lengths}), with exact match in each of NUPA's buckets:"
+    return [caption, _table([*header, *buckets], rows)]
+
+
+def _difference(ours: Mapping[int, Scores], theirs: Mapping[int, Scores]) -> str:
+    pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
+    if any(a.digest != b.digest for a, b in pairs):
+        return "other items"
+    if len(pairs) == 1:
+        differences: list[float] = [int(a) - int(b) for a, b in zip(*(each.right for each in pairs[0]), strict=True)]
+    else:
+        differences = [(a.right.count("1") - b.right.count("1")) / a.items for a, b in pairs]
+    if len(differences) < 2:
+        return "n/a"
+    return "{:+z.3f} ({:+z.3f} to {:+z.3f})".format(*paired(differences)) + " †" * (len(pairs) == 1)
+
+
+def _mean(values: Sequence[float], form: str) -> str:
+    return format(fmean(values), form) if values else "n/a"
+
+
+def _spread(values: Sequence[float | None], form: str) -> str:
+    known = [value for value in values if value is not None]
+    if len(known) < len(values):
+        return "n/a"
+    return _mean(known, form) + (f" ± {stdev(known):{form}}" if len(known) > 1 else "")
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
+
+
+def _text(text: str) -> str:
+    """A user's words, which Markdown must show as they are."""
+    return re.sub(r"[\\`*_\[\]<>|~&$#!:@]", r"\\\g<0>", " ".join(text.split()))

@@ -1,0 +1,60 @@
+"""Training the trials that have no result yet. Several processes may work in one folder."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from numvalue.errors import NumValueError
+from numvalue.eval.runner import evaluate
+from numvalue.folders import in_use
+from numvalue.studies import results
+from numvalue.studies.study import Trial
+from numvalue.training.progress import logged
+from numvalue.training.run import train
+
+logger = logging.getLogger(__name__)
+
+
+def run_trials(trials: Sequence[Trial], folder: Path) -> dict[str, NumValueError]:
+    """Returns why each failed trial failed. One that diverges does not hold up the others."""
+    runs = folder / "runs"
+    if not runs.exists():
+        runs.mkdir(parents=True, exist_ok=True)
+        (runs / ".gitignore").write_text("*\n", encoding="utf-8")
+    failed = {}
+    for number, trial in enumerate(trials, 1):
+        with suppress(Timeout), FileLock(runs / f"{trial.name}.lock", timeout=0):
+            if results.path_of(folder, trial).exists():
+                continue
+            logger.info("Run %d of %d: %s, seed %d.", number, len(trials), trial.label, trial.seed)
+            try:
+                results.save(folder, trial, _measure(trial, runs / trial.name))
+            except NumValueError as error:
+                logger.warning("%s failed. %s", trial.name, error)
+                failed[trial.name] = error
+    return failed
+
+
+def _measure(trial: Trial, out: Path) -> results.Result:
+    resumed, wall, core = in_use(out), time.perf_counter(), time.process_time()
+    run = train(trial.recipe.model_dump(mode="json"), out=out, resume=resumed)
+    wall, core = time.perf_counter() - wall, time.process_time() - core
+    assert run.results is not None
+    longer = None
+    if trial.longer:
+        longer = evaluate(run.model, run.tokenizer, trial.longer.examples(trial.recipe))["predictions"]
+    log = logged(out)
+    return results.Result(
+        settings=results.settings_of(trial),
+        versions=results.versions(),
+        steps=log[-1]["step"],
+        seconds=None if resumed else round(wall, 1),
+        core_seconds=None if resumed else round(core, 1),
+        curve={entry["step"]: entry["eval_exact_match"] for entry in log if "eval_exact_match" in entry},
+        test=results.Scores.of(run.results["predictions"]),
+        longer=None if longer is None else results.Scores.of(longer),
+    )
