@@ -63,11 +63,13 @@ def tune(options, method, seed):
             "learning_rate": 1e-3,
             "warmup_steps": 0.05,
             "seed": seed,
+            "bf16": options.bf16,
         },
         "eval": {"holdout": 0},
     }
     run = numvalue.train(recipe, out=options.out / f"{method}-{seed}", resume=True)
-    return run.model.merge_and_unload(), run.tokenizer
+    model, tokenizer = numvalue.load(run.folder, dtype="float32")
+    return model.merge_and_unload(), tokenizer
 
 
 def measure(options, model, tokenizer, *, answers):
@@ -108,6 +110,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--bf16", action="store_true", help="train in mixed precision; scoring stays in float32")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     results = {name: [result(options, name, 0)] for name in UNTUNED}

@@ -65,8 +65,9 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
         values.setdefault("greater_is_better", False)
     _refuse_unsupported(values)
     environment = {}
+    if cpu:
+        values["use_cpu"] = True  # without it, bf16 is refused, and each of several processes would train alone
     if cpu and processes.count() > 1:
-        values["use_cpu"] = True  # without it, each process would train alone
         environment["ACCELERATE_TORCH_DEVICE"] = "cpu"  # not cpu:0, where torch.load cannot put an optimizer
     try:
         with patch_environment(**environment):

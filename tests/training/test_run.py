@@ -193,3 +193,17 @@ def test_a_run_without_its_optimizer_is_not_resumed(tiny_recipe, tmp_path):
 
     with pytest.raises(NumValueError, match="save_only_model"):
         numvalue.train(out=tmp_path / "run", resume=True, overrides={"training.max_steps": 8})
+
+
+def test_a_run_can_be_scored_on_the_validation_split(tiny_recipe, tmp_path):
+    run = numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"eval.split": "validation"})
+
+    assert {nupa.generator.split_of(each["prompt"]) for each in run.results["predictions"]} == {"validation"}
+
+
+def test_bf16_needs_no_other_setting_on_a_cpu(tiny_recipe, tmp_path):
+    del tiny_recipe["training"]["use_cpu"]
+
+    run = numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"training.bf16": True})
+
+    assert log(run.folder)[-1]["step"] == 6
