@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 import numvalue
+from numvalue.studies.study import Study
 from numvalue.training.recipe_files import load_recipe
 
 ROOT = Path(__file__).parents[1]
@@ -56,6 +57,12 @@ def test_the_lora_recipe_is_valid():
     (text,) = blocks("docs/lora.md", "yaml")
 
     assert load_recipe(yaml.safe_load(text)).lora.r == 16
+
+
+def test_the_example_study_is_valid():
+    (text,) = blocks("docs/studies.md", "yaml")
+
+    assert len(Study(**yaml.safe_load(text)).trials({})) == 9
 
 
 def test_the_example_recipe_is_valid():

@@ -51,6 +51,20 @@ def test_a_vector_does_not_depend_on_the_batch(model):
     assert model.embed_numbers([]).shape == (0, 32)
 
 
+def test_the_constant_encoder_carries_no_value(make_model):
+    assert torch.pdist(make_model(encoder="constant").embed_numbers(VALUES)).max() == 0
+
+
+def test_encoder_scale_sizes_both_vectors_and_is_saved(make_model, encode, tmp_path):
+    make_model(encoder_scale=3).save_pretrained(tmp_path)
+    models = make_model(), numvalue.NumValueForCausalLM.from_pretrained(tmp_path)
+
+    usual, scaled = (each(**encode(("12 =", " 3")), output_number_states=True).number_states for each in models)
+
+    assert_close(scaled.embedded, 3 * usual.embedded)
+    assert_close(scaled.projected.norm(dim=1), 3 * usual.projected.norm(dim=1))
+
+
 def test_a_long_number_does_not_lengthen_the_short_ones_gru_runs(make_model):
     model, steps = make_model(encoder="gru"), []
     model.encoder.network.whole.register_forward_pre_hook(lambda _, args: steps.append(args[0][..., 0].numel()))
