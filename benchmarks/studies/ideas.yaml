@@ -1,0 +1,28 @@
+# Needs --plugin benchmarks/ideas.py. Eight tasks that align digits: a short run on all 41 ends before it learns to add.
+format_version: 1
+title: Ideas beyond the paper, on the validation split of eight tasks
+recipe: nupa-study
+set:
+  backbone.init: ordered_digits
+  method.place_values: true
+  data.nupa.tasks:
+    - add_Integer_Integer_Integer
+    - sub_Integer_Integer_Integer
+    - add_Float_Float_Float
+    - sub_Float_Float_Float
+    - add_ScientificNotation_ScientificNotation_ScientificNotation
+    - sub_ScientificNotation_ScientificNotation_ScientificNotation
+    - digit_add
+  training.max_steps: 1000
+  eval: {split: validation, per_length: 20}
+methods:
+  <num> and place values: {}
+  Emitted places: {method.encoder: ideas, method.encoder_options: {emitted_places: true}}
+  Digits from proj(h): {method.encoder: ideas, method.encoder_options: {plan_weight: 0.3}}
+  Place offsets: {method.encoder: ideas, method.encoder_options: {max_offset: 14}}
+  Reused layers: {backbone.model_type: looped_qwen3}
+  NTL-WAS: {method.losses: {ntl_was: 0.3}}
+  Gaussian: {method.cross_entropy: gce}
+  Without <num>: {method.name: places}
+seeds: [1]
+longer: {lengths: [8, 10, 14], per_length: 10}
