@@ -33,6 +33,10 @@ def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerF
     if not has_number_rule(base):
         if NUM_TOKEN in base.get_vocab():
             refuse(base, f"it has a {NUM_TOKEN} token already", "Start from a tokenizer without one.")
+        for token in backend.get_added_tokens_decoder().values():
+            if token.normalized and find_numbers(token.content):  # the rule would write <num> into its own text
+                kept = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
+                backend.add_tokens([AddedToken(token.content, normalized=False, **kept)])
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([*number_rule(), *own])
         backend.add_special_tokens([AddedToken(NUM_TOKEN, normalized=True, special=True)])
