@@ -22,6 +22,7 @@ from numvalue.warmup import warm_up
 
 if TYPE_CHECKING:
     from numvalue.eval.runner import complete, evaluate
+    from numvalue.quantities.predict import NumberDistribution, predict_numbers
     from numvalue.scoring import perplexity, score
     from numvalue.training.run import train
 
@@ -32,6 +33,7 @@ __all__ = [
     "NumValueForCausalLM",
     "Number",
     "NumberDigits",
+    "NumberDistribution",
     "attach",
     "build_tokenizer",
     "complete",
@@ -43,6 +45,7 @@ __all__ = [
     "losses",
     "memorisation",
     "perplexity",
+    "predict_numbers",
     "register_encoder",
     "score",
     "split_digits",
@@ -56,9 +59,11 @@ for _config, _model in ((NumValueConfig, NumValueForCausalLM), (RivalConfig, Riv
 
 # Imported on first use: loading a checkpoint needs none of them.
 _LAZY = {
+    "NumberDistribution": "quantities.predict",
     "complete": "eval.runner",
     "evaluate": "eval.runner",
     "perplexity": "scoring",
+    "predict_numbers": "quantities.predict",
     "score": "scoring",
     "train": "training.run",
 }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from numvalue.baselines.table import refuse_rival
 from numvalue.data.example import Messages, paired
 from numvalue.errors import NumValueError
-from numvalue.eval.rows import Row, check_limits, check_tokenizer, context_length, encode
+from numvalue.eval.rows import Row, check_limits, check_tokenizer, context_length, encode, evaluating
 from numvalue.modeling.configuration import NumValueConfig
 
 
@@ -131,20 +131,28 @@ def likelihoods(model: PreTrainedModel, rows: Sequence[Row], batch_size: int, *,
     results = [Likelihood(0.0, True)] * len(rows)
     # Rows with like prompts need logits at like columns.
     order = sorted((at for at, row in enumerate(rows) if row.completion), key=lambda at: -len(rows[at].prompt))
-    training = model.training
-    model.eval()
-    try:
+    with evaluating(model):
         for start in range(0, len(order), batch_size):
             batch = order[start : start + batch_size]
             for at, result in zip(batch, _batch(model, [rows[at] for at in batch], given), strict=True):
                 results[at] = result
-    finally:
-        model.train(training)
+    return results
+
+
+def _batch(model: PreTrainedModel, rows: list[Row], given: bool) -> list[Likelihood]:
+    results = []
+    for row, scores in zip(rows, completion_logits(model, rows, given)[0], strict=True):
+        targets = torch.tensor(row.completion, device=scores.device)
+        losses = torch.nn.functional.cross_entropy(scores, targets, reduction="none")
+        results.append(Likelihood(-math.fsum(losses.tolist()), torch.equal(scores.argmax(1), targets)))
     return results
 
 
 @torch.no_grad()
-def _batch(model: PreTrainedModel, rows: list[Row], given: bool) -> list[Likelihood]:
+def completion_logits(
+    model: PreTrainedModel, rows: Sequence[Row], given: bool, **options: Any
+) -> tuple[Iterator[Tensor], Any]:
+    """For each row, the float32 logits (L, V) of its completion; and the output for the right-padded batch."""
     tokens = [torch.tensor(row.prompt + row.completion, device=model.device) for row in rows]
     ids = pad_sequence(tokens, batch_first=True)
     mask = pad_sequence([torch.ones_like(each) for each in tokens], batch_first=True)
@@ -154,15 +162,12 @@ def _batch(model: PreTrainedModel, rows: list[Row], given: bool) -> list[Likelih
     inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False, "logits_to_keep": columns}
     if isinstance(model.config, NumValueConfig):
         inputs["given_mask"] = _ending_by(model, ids, mask, starts * given)
-    logits = model(**inputs).logits
+    output = model(**inputs, **options)
+    logits = output.logits
     if logits.shape[1] != len(columns):  # a backbone that ignores logits_to_keep
         logits = logits[:, columns.to(logits.device)]
-    results = []
-    for row, own, used in zip(rows, logits, scored[:, columns + 1].to(logits.device), strict=True):
-        scores, targets = own[used].float(), torch.tensor(row.completion, device=logits.device)
-        losses = torch.nn.functional.cross_entropy(scores, targets, reduction="none")
-        results.append(Likelihood(-math.fsum(losses.tolist()), torch.equal(scores.argmax(1), targets)))
-    return results
+    pairs = zip(logits, scored[:, columns + 1].to(logits.device), strict=True)
+    return (own[used].float() for own, used in pairs), output
 
 
 def _ending_by(model: PreTrainedModel, ids: Tensor, mask: Tensor, limits: Tensor) -> Tensor:

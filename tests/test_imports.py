@@ -36,6 +36,8 @@ MAY_IMPORT = {
         "eval",
     },
     "scoring": {"data", "modeling", "baselines", "eval"},
+    "quantities": {"numerals", "tokenization", "data", "modeling", "baselines", "eval"},
+    "inspection": {"numerals", "tokenization", "data", "modeling", "baselines", "eval", "scoring"},
     "studies": {"data", "eval", "training"},
     "integrations": {"numerals", "losses", "data", "modeling", "attach", "lora", "eval", "scoring", "training"},
 }

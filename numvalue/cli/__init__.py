@@ -5,7 +5,7 @@ import logging
 import transformers
 import typer
 
-from numvalue.cli import compare, data, evaluate, generate, train
+from numvalue.cli import compare, data, evaluate, generate, inspect, train
 from numvalue.cli.shared import stop
 from numvalue.console import stderr
 from numvalue.errors import NumValueError
@@ -21,6 +21,7 @@ app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("generate", cls=generate.Command)(generate.command)
 app.command("compare")(compare.command)
+app.command("inspect")(inspect.command)
 app.add_typer(data.app, name="data")
 
 

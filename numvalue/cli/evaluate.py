@@ -1,23 +1,16 @@
 """`numvalue eval`."""
 
-import logging
-from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import numvalue
-from numvalue.cli.shared import AsJson, Plugins, Source, import_plugins, load, print_results
+from numvalue.cli.examples import load_with_examples
+from numvalue.cli.shared import AsJson, Plugins, Source, import_plugins, print_results
 from numvalue.console import stderr
-from numvalue.data import Example
-from numvalue.data.example import as_chat
-from numvalue.data.files import MissingColumn
 from numvalue.eval import processes
-from numvalue.eval.report import PREDICTIONS_FILE
 from numvalue.folders import next_free, unused
-
-logger = logging.getLogger(__name__)
 
 _OWN = "By default the run's own, or else"
 
@@ -49,17 +42,9 @@ def command(
     processes.join()
     default = Path(run if Path(run).is_dir() else "runs", "eval")
     folder = processes.on_main(lambda: unused(out) if out else next_free(default))
-    own = Path(run, PREDICTIONS_FILE)
     with processes.together():
-        trained = {} if data is None and own.is_file() else _trained_on(Path(run))  # its own rows say what they are
-        if data is not None:
-            examples = _read(data, trained, prompt_column=prompt_column, completion_column=completion_column)
-        model, tokenizer = load(run)
-        if data is None:
-            logger.info("Scoring the run's own test set." if own.is_file() else "Scoring NUPA's test split.")
-            examples = numvalue.data.read(own) if own.is_file() else numvalue.data.nupa.generate()
-        if trained.get("chat") if chat is None else chat:
-            examples = list(map(as_chat, examples))
+        columns = {"prompt_column": prompt_column, "completion_column": completion_column}
+        examples, model, tokenizer = load_with_examples(run, data, chat, **columns)
     results = numvalue.evaluate(
         model,
         tokenizer,
@@ -75,26 +60,3 @@ def command(
     if processes.is_main():
         print_results(results, as_json)
         stderr.print(f"Scored {results['items']} of {results['items_offered']} items. The predictions are in {folder}")
-
-
-def _read(path: Path, trained: dict[str, Any], **asked: str | None) -> list[Example]:
-    """Columns that are not asked for have the names that the run trained with, or else the usual ones."""
-    given = {key: name for key, name in asked.items() if name is not None}
-    own = {key: trained[key] for key in asked if key in trained}
-    try:
-        return numvalue.data.read(path, **{**own, **given})
-    except MissingColumn as error:
-        with suppress(MissingColumn):
-            return numvalue.data.read(path, **given)
-        raise error
-
-
-def _trained_on(run: Path) -> dict[str, Any]:
-    """The `data` section of the recipe that a run or one of its checkpoints comes from, if it is one."""
-    from numvalue.training.recipe_files import load_recipe
-    from numvalue.training.record import RECIPE_FILE, RUN_FILE
-
-    run = run.parent if run.name.startswith("checkpoint-") else run
-    if not ((run / RECIPE_FILE).is_file() and (run / RUN_FILE).is_file()):
-        return {}
-    return load_recipe(run / RECIPE_FILE).data.model_dump()

@@ -67,11 +67,11 @@ def score_nupa(kind: str, prediction: str, answer: str) -> Scores:
 
 def score_text(prediction: str, answer: str) -> Scores:
     """The same metrics for any text: it must be equal in full, and its numbers are compared in order."""
-    predicted, expected = _digit_parts(prediction), _digit_parts(answer)
+    predicted, expected = digit_parts(prediction), digit_parts(answer)
     return _compare(prediction == answer, predicted, expected, "rlr" * max(len(predicted), len(expected)))
 
 
-def _digit_parts(text: str) -> list[str]:
+def digit_parts(text: str) -> list[str]:
     """The whole digits, the decimals and the exponent's digits of each number in turn."""
     matches = (_PARTS.fullmatch(number.text.replace(",", "")) for number in find_numbers(text))
     return [part for match in matches if match for part in match.groups("")]

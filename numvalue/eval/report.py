@@ -21,6 +21,8 @@ _BUCKETS = {True: {"S": 4, "M": 8, "L": 14, "XL": 20}, False: {"S": 10, "M": 20,
 # NUPA's levels: the least exact match, the least digit match and the greatest dlength of each.
 _LEVELS = {"well_learned": (0.9, 0.9, 0.1), "has_performance": (0.1, 0.5, 1.0)}
 _MOST_COLUMNS = 8
+#: For matplotlib. A `$` in a user's label stays a `$`.
+PLOT_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 _NO_TASK = "(no task)"
 
 

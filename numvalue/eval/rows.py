@@ -1,10 +1,11 @@
 """Examples as token ids, the same for training and for evaluation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from numvalue.baselines.table import rival_of
 from numvalue.data.example import Example, context_of
@@ -23,6 +24,16 @@ class Row(NamedTuple):
     @property
     def label_count(self) -> int:
         return len(self.completion) + len(self.spoken)
+
+
+@contextmanager
+def evaluating(model: PreTrainedModel) -> Iterator[None]:
+    training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(training)
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

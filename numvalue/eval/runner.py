@@ -19,7 +19,7 @@ from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError
 from numvalue.eval import processes, report
 from numvalue.eval.metrics import free_form, score
-from numvalue.eval.rows import Row, check_limits, context_length, encode, padding_id
+from numvalue.eval.rows import Row, check_limits, context_length, encode, evaluating, padding_id
 from numvalue.eval.selection import examples_of, length_of, select
 from numvalue.folders import unused
 
@@ -196,35 +196,30 @@ def _generate(
         batches, progress = batches[processes.rank() :: processes.count()], progress and processes.is_main()
     done: dict[int, _Completion] = {}
     rival = rival_of(model.config)
-    training = model.training
-    model.eval()
-    try:
-        with processes.together() if sharded else nullcontext(), progress_bar(show=progress) as bar:
-            task = bar.add_task("Answering", total=sum(map(len, batches)))
-            for batch in batches:
-                lengths = torch.tensor([len(prompts[index]) for index in batch])
-                width = int(lengths.max())
-                ids = torch.tensor([[pad] * (width - len(prompts[index])) + prompts[index] for index in batch])
-                written = model.generate(
-                    input_ids=ids.to(model.device),
-                    attention_mask=(torch.arange(width) >= width - lengths[:, None]).long().to(model.device),
-                    max_new_tokens=budgets[batch[-1]],
-                    do_sample=False,
-                    num_beams=1,
-                    repetition_penalty=1.0,
-                    pad_token_id=pad,
-                    eos_token_id=ends or None,
-                )
-                for index, new in zip(batch, written[:, width:].tolist(), strict=True):
-                    new = new[: budgets[index]]
-                    end = next((place for place, token in enumerate(new) if token in ends), None)
-                    # Decoded with its prompt: alone, a SentencePiece text loses its first space.
-                    text = decode(prompts[index] + new[:end])[len(decode(prompts[index])) :]
-                    text = rival.restore(text, questions.examples[index].completion) if rival else text
-                    done[index] = _Completion(text, end is not None)
-                bar.advance(task, len(batch))
-    finally:
-        model.train(training)
+    with evaluating(model), processes.together() if sharded else nullcontext(), progress_bar(show=progress) as bar:
+        task = bar.add_task("Answering", total=sum(map(len, batches)))
+        for batch in batches:
+            lengths = torch.tensor([len(prompts[index]) for index in batch])
+            width = int(lengths.max())
+            ids = torch.tensor([[pad] * (width - len(prompts[index])) + prompts[index] for index in batch])
+            written = model.generate(
+                input_ids=ids.to(model.device),
+                attention_mask=(torch.arange(width) >= width - lengths[:, None]).long().to(model.device),
+                max_new_tokens=budgets[batch[-1]],
+                do_sample=False,
+                num_beams=1,
+                repetition_penalty=1.0,
+                pad_token_id=pad,
+                eos_token_id=ends or None,
+            )
+            for index, new in zip(batch, written[:, width:].tolist(), strict=True):
+                new = new[: budgets[index]]
+                end = next((place for place, token in enumerate(new) if token in ends), None)
+                # Decoded with its prompt: alone, a SentencePiece text loses its first space.
+                text = decode(prompts[index] + new[:end])[len(decode(prompts[index])) :]
+                text = rival.restore(text, questions.examples[index].completion) if rival else text
+                done[index] = _Completion(text, end is not None)
+            bar.advance(task, len(batch))
     if sharded:
         done = {index: each for share in processes.gather(done) for index, each in share.items()}
     return [done[index] for index in range(len(prompts))]

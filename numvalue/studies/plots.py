@@ -12,10 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from numvalue.data.nupa.tasks import TASKS
-from numvalue.eval.report import task_label
+from numvalue.eval.report import PLOT_STYLE, task_label
 from numvalue.studies.results import Result
 
-_STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 _MARKERS = "osD^vPX<>p*"
 _RANGE = (-0.02, 1.02)
 _MOST_TICKS = 20
@@ -38,7 +37,7 @@ def draw(done: Mapping[str, Mapping[int, Result]], folder: Path, name: str) -> d
         }
         if all(frame.empty for frame in frames.values()):
             continue
-        with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        with matplotlib.rc_context(PLOT_STYLE):  # type: ignore[arg-type]
             figure = Figure(figsize=(7.5, 4), layout="constrained")
             axes = figure.subplots()
             figure.legend(plot(axes, frames), list(frames), loc="outside right upper", frameon=False)

@@ -116,6 +116,20 @@ def test_a_family_attaches_trains_generates_and_reloads(family, base_tokenizer, 
     assert_close(decoded(*numvalue.load(tmp_path), prompts), cached)
 
 
+@pytest.mark.parametrize("family", ["gpt2", "bloom", "gemma2", *RECURRENT.split()])
+def test_a_numbers_distribution_is_the_same_without_the_cache(family, base_tokenizer):
+    model, tokenizer = numvalue.attach(tiny(family, len(base_tokenizer)), base_tokenizer, encoder_size=16)
+
+    def run():
+        options = {"samples": 24, "max_new_tokens": 3, "min_mass": 0}
+        return numvalue.predict_numbers(model, tokenizer, [ROWS[0][0]], **options)[0].probabilities
+
+    cached = run()
+    model.register_forward_hook(lambda module, args, output: type(output)(logits=output.logits))
+
+    assert cached == pytest.approx(run(), abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("family", "message"), [("bert", "see later ones"), ("xlnet", "cannot place"), ("deepseek_v4", "with a new token")]
 )

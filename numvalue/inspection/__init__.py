@@ -1,0 +1,1 @@
+"""`numvalue inspect`: what a model has learned about numbers."""

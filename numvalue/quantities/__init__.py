@@ -1,0 +1,1 @@
+"""Reading a quantity out of a model."""
