@@ -24,7 +24,9 @@ def shorten(text: str, limit: int = 48) -> str:
 
 def check_version(what: str, found: object, known: int) -> None:
     """Refuse a stored format that this release cannot read."""
-    if not isinstance(found, int) or not 1 <= found <= known:
+    if not isinstance(found, int) or found < 1:
+        raise NumValueError(f"{what} is {found!r}. Give a whole number without quotes, such as {known}.")
+    if found > known:
         raise NumValueError(
             f"{what} is {found!r}, but this numvalue reads versions up to {known}. "
             "Install a newer numvalue from its repository."

@@ -1,0 +1,59 @@
+"""Programs and files from a release keep working."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+import numvalue
+from numvalue.cli import app
+
+HERE = Path(__file__).parent
+stored = runpy.run_path(str(HERE / "stored.py"))
+
+
+@pytest.fixture(params=sorted(path.name for path in HERE.glob("version-*")))
+def version(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / request.param, tmp_path / "files"))
+
+
+def test_the_public_surface_is_the_recorded_one():
+    module = runpy.run_path(str(HERE / "surface.py"))
+    now, recorded = set(module["surface"]()), set(module["RECORD"].read_text(encoding="utf-8").splitlines())
+
+    assert not recorded - now, "Programs that use these would break."
+    assert not now - recorded, "If these are meant to last, document them and run tests/release/surface.py."
+
+
+@pytest.mark.parametrize("name", stored["MODELS"])
+def test_a_stored_model_gives_its_recorded_outputs(version, name):
+    recorded, now = json.loads(Path("outputs.json").read_text())[name], stored["outputs"](name)
+
+    assert now == {**recorded, "figures": pytest.approx(recorded["figures"], abs=1e-3)}
+
+
+def test_a_stored_runs_results_are_those_of_its_predictions(version):
+    results = numvalue.evaluate(*numvalue.load("run"), "run/predictions.jsonl")
+
+    assert results["predictions"] == list(map(json.loads, Path("run/predictions.jsonl").read_text().splitlines()))
+    recorded = json.loads(Path("run/results.json").read_text())
+    assert recorded.keys() - results.keys() == {"seen_in_training"}
+    assert all(results[key] == recorded[key] for key in ("exact_match", "digit_match", "dlength", "by_task"))
+
+
+def test_a_stored_recipe_trains(version):
+    run = numvalue.train("run/recipe.yaml", out="again", overrides={"training.max_steps": 1})
+
+    assert run.model.config.place_values and run.tokenizer.get_vocab() == numvalue.load("run")[1].get_vocab()
+
+
+def test_a_stored_study_gives_its_page_without_training(version):
+    recorded = Path("study.md").read_text(encoding="utf-8")
+
+    app(["compare", "study.yaml", "--out", "."], standalone_mode=False)
+
+    rows = [line for line in recorded.splitlines() if line.startswith("|")]
+    assert rows and set(rows) <= set(Path("study.md").read_text(encoding="utf-8").splitlines())
+    assert not Path("runs").exists()
