@@ -70,6 +70,13 @@ def paired(prompt: str | Messages, completion: str | Messages, **details: Any) -
     return Example(prompt, completion, **details)  # type: ignore[arg-type]  # it checks them
 
 
+def asked(prompts: Sequence[str | Messages], caller: str) -> list[Example]:
+    """Examples without completions, for the list of prompts that the function `caller` was given."""
+    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
+        raise NumValueError(f"{caller} takes a list of prompts. Put the one prompt into a list.")
+    return [paired(prompt, "", origin=f"prompts[{index}]") for index, prompt in enumerate(prompts)]
+
+
 def as_chat(example: Example) -> Example:
     """With a plain prompt as the user's turn. The template takes the place of the spaces between the two."""
     if example.turns:

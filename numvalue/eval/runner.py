@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from numvalue.baselines.table import rival_of
 from numvalue.console import progress_bar
 from numvalue.data import Example
-from numvalue.data.example import Messages, paired
+from numvalue.data.example import Messages, asked
 from numvalue.data.nupa.generator import split_of
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError
@@ -127,11 +127,9 @@ def complete(
 
     A prompt is a text, or a list of messages for the tokenizer's chat template.
     """
-    if isinstance(prompts, str) or any(isinstance(prompt, dict) for prompt in prompts):
-        raise NumValueError("complete takes a list of prompts. Put the one prompt into a list.")
     if max_new_tokens < 1:
         raise NumValueError(f"max_new_tokens is {max_new_tokens}. Ask for at least 1.")
-    questions = Questions.of([paired(prompt, "") for prompt in prompts], tokenizer, model.config)
+    questions = Questions.of(asked(prompts, "complete"), tokenizer, model.config)
     completions = _generate(model, tokenizer, questions, [max_new_tokens] * len(prompts), batch_size, progress=False)
     if cut := sum(not completion.finished for completion in completions):
         logger.warning("%d completion(s) reached max_new_tokens or the model's context, and end there.", cut)

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue.baselines.table import refuse_rival
-from numvalue.data.example import Messages, paired
+from numvalue.data.example import Messages, asked
 from numvalue.errors import NumValueError, shorten
 from numvalue.eval.rows import check_limits, context_length, encode, evaluating
 from numvalue.numerals import DIGITS
@@ -84,15 +84,13 @@ def predict_numbers(
         max_new_tokens: for the number and the token that ends it. Longer numbers are left out, with a warning.
         min_mass: where a number is less likely than this, there is a warning, and reading a figure raises.
     """
-    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
-        raise NumValueError("predict_numbers takes a list of prompts. Put the one prompt into a list.")
+    examples = asked(prompts, "predict_numbers")
     for name, value, least in (("samples", samples, 1), ("max_new_tokens", max_new_tokens, 2), ("seed", seed, 0)):
         if not isinstance(value, int) or value < least:
             raise NumValueError(f"{name} is {value!r}. Give a whole number, {least} or more.")
     if not 0 <= min_mass <= 1:
         raise NumValueError(f"min_mass is {min_mass}. Give a probability from 0 to 1.")
     refuse_rival(model.config, "give a number's distribution")
-    examples = [paired(prompt, "", origin=f"prompts[{index}]") for index, prompt in enumerate(prompts)]
     check_limits(examples, model.config, completions=False)
     rows, context = encode(examples, tokenizer, model.config, end=False), context_length(model.config)
 
