@@ -9,7 +9,7 @@ import numvalue
 from numvalue.cli.shared import load
 from numvalue.data import Example
 from numvalue.data.example import as_chat
-from numvalue.data.files import MissingColumn
+from numvalue.data.tables import MissingColumn
 from numvalue.eval.report import PREDICTIONS_FILE
 
 logger = logging.getLogger(__name__)

@@ -2,6 +2,6 @@
 
 from numvalue.data import nupa
 from numvalue.data.example import Example
-from numvalue.data.files import read
+from numvalue.data.files import read, read_table
 
-__all__ = ["Example", "nupa", "read"]
+__all__ = ["Example", "nupa", "read", "read_table"]

@@ -1,32 +1,25 @@
 """Read examples from JSON Lines, CSV and official NUPA files. Numbers keep their spelling."""
 
-import csv
-import io
 import json
-import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from numvalue.data.example import ASSISTANT, Example, paired
 from numvalue.data.nupa.official import from_layout
 from numvalue.data.nupa.tasks import TASKS
+from numvalue.data.tables import MissingColumn, column_key, parse_table
 from numvalue.errors import NumValueError, shorten
 
-logger = logging.getLogger(__name__)
-
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
-_DELIMITERS = ",;\t|"
 _USUAL = ("prompt", "completion")
 _KNOWN = (_USUAL, ("messages",), ("question", "answer"))  # tried in turn, unless other names are asked for
 _OTHER_NAMES = "If yours have other names, set prompt_column and completion_column."
-
-
-class MissingColumn(NumValueError):
-    """The file has other column names than those asked for."""
 
 
 def read(
@@ -44,7 +37,7 @@ def read(
     if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
         raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
     if suffix != ".json":
-        records = _table(read_text(path), path, columns) if suffix in (".csv", ".tsv") else _lines(path)
+        records = _table(path, columns) if suffix in (".csv", ".tsv") else _lines(path)
         examples = [_example(record, origin, columns) for origin, record in records]
     elif isinstance(content := _parse(read_text(path), path, 1), dict):
         examples = list(from_layout(content, path))
@@ -54,6 +47,25 @@ def read(
     if not examples:
         raise NumValueError(f"{path} holds no examples. Add rows with a {columns[0]!r} and a {columns[1]!r}.")
     return examples
+
+
+def read_table(path: str | os.PathLike[str], columns: Sequence[str]) -> pd.DataFrame:
+    """Every cell of a CSV file, as text. The index names each row's file and line.
+
+    `columns` must be in the header, and filled in each row. They get the names as you spell them.
+    """
+    path, columns = Path(path), (columns,) if isinstance(columns, str) else tuple(columns)
+    header, rows = parse_table(read_text(path), path, (columns,), "Check the names.")
+    asked = {column_key(name): name for name in columns}
+    header = [asked.get(column_key(name), name) for name in header]
+    cells = {origin: (row + [""] * len(header))[: len(header)] for origin, row in rows}
+    if not cells:
+        raise NumValueError(f"{path} has no rows. Add some below its header.")
+    for origin, row in cells.items():
+        for name in asked.values():
+            if not row[header.index(name)].strip():
+                raise NumValueError(f"{origin}: {name!r} is empty. Fill it in, or remove the row.")
+    return pd.DataFrame(list(cells.values()), index=list(cells), columns=header)
 
 
 def read_text(path: Path) -> str:
@@ -96,71 +108,25 @@ def _lines(path: Path) -> Records:
         raise
 
 
-def _key(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _choices(columns: tuple[str, str]) -> tuple[tuple[str, ...], ...]:
-    return _KNOWN if columns == _USUAL else (columns,)
-
-
-def _table(text: str, path: Path, columns: tuple[str, str]) -> Records:
-    """The rows below the header, which is the first line that names both columns."""
-    lines = io.StringIO(text).readlines()
-    headers = (
-        (above, delimiter, header, names)
-        for names in _choices(columns)
-        for above, line in enumerate(lines[:20])
-        for delimiter in _DELIMITERS
-        for header in csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
-        if {*map(_key, names)} <= {*map(_key, header)}
-    )
-    above, delimiter, header, names = next(headers, (0, "", [], ()))
-    if not header:
-        first = shorten(lines[0].strip() if lines else "", 80)
-        raise MissingColumn(
-            f"{path}: no header names the columns {columns[0]!r} and {columns[1]!r}; line 1 is {first}. {_OTHER_NAMES}"
-        )
-    if "".join(lines[:above]).strip(f"{delimiter} \n"):
-        logger.warning("%s: the header is on line %d. What stands above it is not read as data.", path, above + 1)
-    for column in names:
-        if [*map(_key, header)].count(_key(column)) > 1:
-            raise NumValueError(f"{path}, line {above + 1}: two columns are named {column!r}. Rename one.")
-
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    padded = f"{delimiter} " in lines[above]  # "a, b": the space is then layout, in the rows too
-    reader = csv.reader(lines[above + 1 :], delimiter=delimiter, skipinitialspace=padded, strict=True)
-    origin = f"{path}, line {above + 2}"
-    try:
-        for row in reader:
-            if "".join(row[len(header) :]).strip():
-                raise NumValueError(
-                    f"{origin}: {len(row)} fields, but the header has {len(header)}. "
-                    f"Put quotes around a field that holds {delimiter!r}."
-                )
-            if row == header:
-                logger.warning("%s repeats the header, and is not read as data.", origin)
-            elif "".join(row).strip():
-                yield origin, dict(zip(header, row, strict=False))
-            origin = f"{path}, line {above + 2 + reader.line_num}"
-    except csv.Error as error:
-        raise NumValueError(f"{origin}: not valid CSV ({error}). Close each quote, and double those inside.") from None
+def _table(path: Path, columns: tuple[str, str]) -> Records:
+    header, rows = parse_table(read_text(path), path, _KNOWN if columns == _USUAL else (columns,), _OTHER_NAMES)
+    return ((origin, dict(zip(header, row, strict=False))) for origin, row in rows)
 
 
 def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
     if not isinstance(record, dict):
         raise NumValueError(f"{origin}: expected an object with the keys {columns[0]!r} and {columns[1]!r}.")
-    fields = {_key(name): value for name, value in record.items()}
+    fields = {column_key(name): value for name, value in record.items()}
     names: tuple[str, ...] = columns
     if columns == _USUAL and not all(name in fields for name in _USUAL):
         names = max(_KNOWN, key=lambda each: sum(name in fields for name in each) / len(each))
     texts: list[Any] = []
     for column in names:
-        if _key(column) not in fields:
+        if column_key(column) not in fields:
             raise MissingColumn(
                 f"{origin}: there is no {column!r}, only {', '.join(map(repr, record))}. {_OTHER_NAMES}"
             )
-        value = record.get(column, fields[_key(column)])
+        value = record.get(column, fields[column_key(column)])
         if names == ("messages",) and isinstance(value, str):  # a table's cell
             with suppress(json.JSONDecodeError):
                 value = json.loads(value, parse_float=str, parse_int=str)
