@@ -91,7 +91,9 @@ def checks(options):
 
     for encoder in ENCODERS:
         sizes = {**(TOY if options.toy else SMALL), "initializer_range": 0.1}
-        model, tokenizer = fresh_llama(encoder, sizes, torch.bfloat16, losses=LOSSES, place_values=True)
+        model, tokenizer = fresh_llama(
+            encoder, sizes, torch.bfloat16, losses=LOSSES, place_values=True, emitted_places=True
+        )
         exact, pairs = copy.deepcopy(model.to(DEVICE)).float(), sums(range(25, 86, 20))
         batch = training_batch(tokenizer, pairs, DEVICE)
         references = step(model, batch, "full"), step(exact, batch, "full")

@@ -53,9 +53,10 @@ def make_model(make_backbone, base_tokenizer):
     return make
 
 
-@pytest.fixture(params=["gru", "mlp", "mlp with place values"])
+@pytest.fixture(params=["gru", "mlp", "mlp with place values", "mlp with emitted places"])
 def model(request, make_model):
-    return make_model(encoder=request.param[:3], place_values="place" in request.param)
+    name = request.param
+    return make_model(encoder=name[:3], place_values="place" in name, emitted_places="emitted" in name)
 
 
 @pytest.fixture

@@ -55,7 +55,14 @@ def test_a_backbone_attaches_trains_generates_and_reloads(family, make_backbone,
 
 
 def test_reloaded_equals_saved_with_its_settings(make_model, tokenizer, encode, tmp_path):
-    model = make_model(encoder="mlp", place_values=True, rec_weight=0.25, max_integer_digits=40, overflow="fallback")
+    model = make_model(
+        encoder="mlp",
+        place_values=True,
+        emitted_places=True,
+        rec_weight=0.25,
+        max_integer_digits=40,
+        overflow="fallback",
+    )
     model.generation_config.max_new_tokens = 7
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)

@@ -66,7 +66,13 @@ def trained(save_backbone, batch, tmp_path):
     ("kind", "tied"), [("llama", False), ("llama", True), ("gpt2", True), ("phi", False), ("mixtral", False)]
 )
 def test_an_adapter_holds_our_parts_and_survives_loading_and_merging(kind, tied, save_backbone, batch, tmp_path):
-    options = {"encoder": "mlp", "place_values": True, "rec_weight": 0.5, "cross_entropy": "tfidf"}
+    options = {
+        "encoder": "mlp",
+        "place_values": True,
+        "emitted_places": True,
+        "rec_weight": 0.5,
+        "cross_entropy": "tfidf",
+    }
     model, tokenizer = numvalue.attach(save_backbone(kind, tie_word_embeddings=tied), encoder_size=16, **options)
     before = {name: weight.clone() for name, weight in model.state_dict().items()}
     model = fit(adapt(model), batch)

@@ -5,6 +5,7 @@ recipe: nupa-study
 set:
   backbone.init: ordered_digits
   method.place_values: true
+  method.emitted_places: true
   data.nupa.tasks:
     - add_Integer_Integer_Integer
     - sub_Integer_Integer_Integer
@@ -16,13 +17,15 @@ set:
   training.max_steps: 1000
   eval: {split: validation, per_length: 20}
 methods:
-  <num> and place values: {}
-  Emitted places: {method.encoder: ideas, method.encoder_options: {emitted_places: true}}
+  <num> with all places: {}
+  Constant <num>: {method.encoder: constant, method.rec_weight: 0}
+  Without L_emb: {method.emb_weight: 0}
+  Given places without <num>: {method.name: places}
   Digits from proj(h): {method.encoder: ideas, method.encoder_options: {plan_weight: 0.3}}
   Place offsets: {method.encoder: ideas, method.encoder_options: {max_offset: 14}}
   Reused layers: {backbone.model_type: looped_qwen3}
   NTL-WAS: {method.losses: {ntl_was: 0.3}}
   Gaussian: {method.cross_entropy: gce}
-  Without <num>: {method.name: places}
+  Without emitted places: {method.emitted_places: false}
 seeds: [1]
 longer: {lengths: [8, 10, 14], per_length: 10}

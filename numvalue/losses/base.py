@@ -14,7 +14,7 @@ from numvalue.losses.vocabulary import Choice
 #: For an `__init__`: checks the options against their annotations.
 checked = validate_call(config={"allow_inf_nan": False})
 
-_RESERVED = ("emb", "proj", "rec", "router", "cross_entropy")  # other keys of `loss_terms`
+_RESERVED = ("emb", "proj", "rec", "length", "router", "cross_entropy")  # other keys of `loss_terms`
 _WEIGHT_NAMES = ("weight", "coefficient", "lambda", "ntil_lambda", "alpha")  # what the papers call a weight
 
 

@@ -56,6 +56,7 @@ class NumValueConfig(WrapperConfig):
         encoder_options: dict[str, Any] | None = None,
         encoder_scale: float = 1.0,
         place_values: bool = False,
+        emitted_places: bool = False,
         emb_weight: float = 1.0,
         proj_weight: float = 1.0,
         rec_weight: float = 1.0,
@@ -85,6 +86,7 @@ class NumValueConfig(WrapperConfig):
         self.encoder_options = dict(encoder_options or {})
         self.encoder_scale = encoder_scale
         self.place_values = place_values
+        self.emitted_places = emitted_places
         self.emb_weight = emb_weight
         self.proj_weight = proj_weight
         self.rec_weight = rec_weight
@@ -113,6 +115,8 @@ class NumValueConfig(WrapperConfig):
             raise NumValueError(f"overflow is {self.overflow!r}. Choose 'error' or 'fallback'.")
         if self.second_pass not in ("auto", "full"):
             raise NumValueError(f"second_pass is {self.second_pass!r}. Choose 'auto' or 'full'.")
+        if self.emitted_places and not self.place_values:
+            raise NumValueError("emitted_places extends the place values of given numbers. Also set place_values=True.")
         for name in ("emb_weight", "proj_weight", "rec_weight"):
             weight = getattr(self, name)
             if not isinstance(weight, int | float) or not 0 <= weight < math.inf:

@@ -12,7 +12,7 @@ from numvalue.errors import NumValueError
 from numvalue.modeling.backbone import spread
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
-from numvalue.modeling.places import PLACE_COUNT
+from numvalue.modeling.places import PLACE_COUNT, PLACES
 from numvalue.modeling.values import NumberDigits, Numbers, past_limits
 from numvalue.numerals import Numeral
 
@@ -32,18 +32,18 @@ class Encoded(NamedTuple):
     vectors: Tensor  #: (N, E) f(x), or the fallback
     readable: Tensor  #: (N,) bool, False for the fallback
     fallback_count: int  #: the numbers past the limits
-    places: Tensor | None  #: (K, E) the vectors for `Numbers.places`
+    places: Tensor | None  #: (PLACE_COUNT, E) the vector of each place
 
     def placed(self, numbers: Numbers, given: Tensor, shape: torch.Size) -> Tensor:
         """(B, T, E) for `run_backbone`: f(x) at each `<num>`, and the places of the numbers that are `given` (N,).
 
-        An emitted number gets no places: a whole digit's place tells how many digits are still to come.
+        An emitted number gets none here: a whole digit's place tells how many digits are still to come.
         """
         vectors = spread(self.vectors, numbers.rows, numbers.starts, shape)
         if self.places is None or numbers.places is None:
             return vectors
-        tokens, owners, _ = numbers.places.to(vectors.device)
-        added = self.places * given.to(vectors.device)[owners, None]
+        tokens, owners, places = numbers.places.to(vectors.device)
+        added = F.embedding(places, self.places) * given.to(vectors.device)[owners, None]
         return vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors)
 
 
@@ -82,7 +82,6 @@ class ValueEmbedding(nn.Module):
         values: Sequence[Numeral | None],
         rows: Tensor | None = None,
         excused: Tensor | None = None,
-        places: Tensor | None = None,
     ) -> Encoded:
         """Every use of the weights is in here, since FSDP gathers them only for this call. None gets the fallback.
 
@@ -112,7 +111,7 @@ class ValueEmbedding(nn.Module):
             F.embedding(picks, _with_rms(vectors + self.anchor, self.config.value_rms)),
             picks > 0,
             fallback_count,
-            None if self.places is None or places is None else self.places(places[2].to(device)),
+            None if self.places is None else self.places(torch.arange(PLACE_COUNT, device=device)),
         )
 
     def _report(self, problems: list[str | None], rows: Tensor | None, excused: Tensor | None) -> int:
@@ -127,6 +126,18 @@ class ValueEmbedding(nn.Module):
         return len(too_long)
 
 
+class Projected(NamedTuple):
+    vectors: Tensor  #: (..., E) proj(h)
+    length_logits: Tensor | None  #: (..., PLACES) for 1, 2, ... whole digits, with `emitted_places`
+
+    @property
+    def lengths(self) -> Tensor:
+        """(...) the predicted count of whole digits."""
+        if self.length_logits is None:
+            return self.vectors.new_zeros(self.vectors.shape[:-1], dtype=torch.long)
+        return self.length_logits.argmax(-1) + 1
+
+
 class Projection(nn.Module):
     """proj(h): a linear map of the normalised state, at the size of f(x)."""
 
@@ -134,7 +145,9 @@ class Projection(nn.Module):
         super().__init__()
         self.rms = config.value_rms
         self.linear = nn.Linear(config.state_size, config.embedding_size)
+        self.length = nn.Linear(config.embedding_size, PLACES) if config.emitted_places else None
 
-    def forward(self, states: Tensor) -> Tensor:
-        """(..., H) to (..., E). A zero state, which stands for the start of a text, gives the scaled bias."""
-        return _with_rms(self.linear(_with_rms(states, 1.0).to(self.linear.weight)), self.rms)
+    def forward(self, states: Tensor) -> Projected:
+        """From (..., H). A zero state, which stands for the start of a text, gives the scaled bias."""
+        vectors = _with_rms(self.linear(_with_rms(states, 1.0).to(self.linear.weight)), self.rms)
+        return Projected(vectors, None if self.length is None else self.length(vectors / self.rms))

@@ -16,7 +16,7 @@ from transformers import GenerationConfig, GenerationMixin
 from transformers.generation import GenerationMode
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.backbone import no_logits, spread, states_before
+from numvalue.modeling.backbone import no_logits, states_before
 from numvalue.modeling.compat import CACHE
 from numvalue.modeling.inputs import check_shape
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from numvalue.modeling.model import NumValueForCausalLM
 
 _STATE = "numvalue_state"
+Inputs = tuple[Tensor, Tensor | None]  # the vectors for `run_backbone`, and the trail with their tokens
 _EXACT_MODES = (
     GenerationMode.GREEDY_SEARCH,
     GenerationMode.SAMPLE,
@@ -40,6 +41,7 @@ class DecodingState:
     generated: bool  #: whether `generate()` filled it last; the token that comes next is then the model's own
     guessed: bool = False  #: whether it holds numbers that a bare `forward` took to be emitted
     last: Tensor | None = None  #: (B, H), the state of the last token
+    trail: Tensor | None = None  #: of all tokens, with `emitted_places`
 
 
 @dataclass(frozen=True)
@@ -76,8 +78,8 @@ def continue_cache(
     mask: Tensor | None,
     given_mask: Tensor,
     state: DecodingState,
-) -> Tensor:
-    """(B, t, E): the vectors for tokens that follow a filled cache."""
+) -> Inputs:
+    """For tokens that follow a filled cache."""
     assert state.last is not None
     if len(state.last) != len(input_ids):
         raise NumValueError(
@@ -89,7 +91,19 @@ def continue_cache(
             "After a filled cache, only the first new token can be an emitted <num>: a later one needs the state "
             "before it. Mark the numbers with given_mask, feed one token at a time, or leave out the cache."
         )
-    return torch.where(emitted[..., None], model.projection(state.last)[:, None].to(vectors), vectors)
+    return _emit(model, input_ids, vectors, emitted, state)
+
+
+def _emit(
+    model: "NumValueForCausalLM", input_ids: Tensor, vectors: Tensor | None, emitted: Tensor, state: DecodingState
+) -> Inputs:
+    """With proj(h) in `vectors` where the first new token is an `emitted` `<num>`."""
+    assert state.last is not None
+    projected = model.projection(state.last[:, None])
+    own = projected.vectors if vectors is None else projected.vectors.to(vectors)
+    emitted = emitted.to(own.device)
+    vectors = torch.where(emitted[..., None], own, 0 if vectors is None else vectors)
+    return model._with_places(input_ids, vectors, projected.lengths.to(own.device) * emitted, state.trail)
 
 
 def _replay(
@@ -98,24 +112,27 @@ def _replay(
     mask: Tensor | None,
     given_mask: Tensor,
     position_ids: Any,
-) -> Tensor:
-    """(B, T, E): the vectors for a whole text, as stepwise decoding gives them. One pass per emitted number."""
+) -> Inputs:
+    """For a whole text, as stepwise decoding gives them. One pass per emitted number."""
     prompt = given_mask.shape[1]  # read alone: digits that the model appends do not change a given value
     vectors, emitted = model._given_vectors(
         input_ids[:, :prompt], None if mask is None else mask[:, :prompt], given_mask
     )
+    lengths = torch.zeros_like(input_ids)
     if prompt == input_ids.shape[1] and not emitted.any():
-        return vectors
+        return model._with_places(input_ids, vectors, lengths, None)
     vectors = F.pad(vectors, (0, 0, 0, input_ids.shape[1] - prompt))
     emitted = torch.cat([emitted, input_ids[:, prompt:] == model.config.num_token_id], 1)
     order = emitted.cumsum(1) * emitted
     inputs = {"attention_mask": mask, "position_ids": position_ids, "use_cache": False}
     for turn in range(1, int(order.max()) + 1):
         rows, columns = (order == turn).nonzero(as_tuple=True)
-        states = model._run(input_ids, vectors, no_logits, **inputs).states
-        projected = model.projection(states_before(states, mask, rows, columns)).to(vectors)
-        vectors = torch.where((order == turn)[..., None], spread(projected, rows, columns, order.shape), vectors)
-    return vectors
+        placed, _ = model._with_places(input_ids, vectors, lengths, None)
+        states = model._run(input_ids, placed, no_logits, **inputs).states
+        projected = model.projection(states_before(states, mask, rows, columns))
+        vectors = vectors.index_put((rows, columns), projected.vectors.to(vectors))
+        lengths[rows, columns] = projected.lengths.to(lengths)
+    return model._with_places(input_ids, vectors, lengths, None)
 
 
 def _resume(
@@ -125,8 +142,8 @@ def _resume(
     given_mask: Tensor,
     new: int,
     state: DecodingState,
-) -> Tensor:
-    """(B, new, E): the vectors for the part of a prompt that the caller's cache does not hold yet."""
+) -> Inputs:
+    """For the part of a prompt that the caller's cache does not hold yet."""
     if state.guessed:
         raise NumValueError(
             "This cache was filled by forward() without given_mask, so its numbers were not given their values. "
@@ -143,13 +160,12 @@ def _resume(
     return continue_cache(model, input_ids[:, -new:], None if mask is None else mask[:, -new:], given_mask, state)
 
 
-def _step(model: "NumValueForCausalLM", token: Tensor, state: DecodingState) -> Tensor | None:
-    """(B, 1, E) for the `token` (B, 1) that each row has just written, or None if none is `<num>`."""
+def _step(model: "NumValueForCausalLM", token: Tensor, state: DecodingState) -> Inputs | tuple[None, None]:
+    """For the `token` (B, 1) that each row has just written."""
     is_num = token == model.config.num_token_id
-    if is_num.is_cpu and not is_num.any():  # elsewhere, to ask would be to wait for the device
-        return None
-    vectors = model.projection(state.last)[:, None]
-    return vectors * is_num.to(vectors)[..., None]
+    if is_num.is_cpu and state.trail is None and not is_num.any():  # elsewhere, to ask would be to wait for the device
+        return None, None
+    return _emit(model, token, None, is_num, state)
 
 
 def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None:
@@ -218,21 +234,23 @@ class NumValueGenerationMixin(GenerationMixin):
 
         vectors: Tensor | None
         if state is None and new == input_ids.shape[1]:
-            vectors = _replay(model, input_ids, mask, given.bool(), kwargs.get("position_ids"))
+            vectors, trail = _replay(model, input_ids, mask, given.bool(), kwargs.get("position_ids"))
         elif state is not None and first:
-            vectors = _resume(model, input_ids, mask, given.bool(), new, state)
+            vectors, trail = _resume(model, input_ids, mask, given.bool(), new, state)
         elif state is not None and new == 1:
-            vectors = _step(model, inputs["input_ids"], state)
+            vectors, trail = _step(model, inputs["input_ids"], state)
         else:
             raise NumValueError(
                 f"{type(self.backbone).__name__} does not decode one token at a time through a Cache, so the "
                 "state before an emitted number is lost. Generate with use_cache=False."
             )
-        inputs["decoding_step"] = Step(vectors, DecodingState(new + (state.length if state else 0), generated=True))
+        length = new + (state.length if state else 0)
+        inputs["decoding_step"] = Step(vectors, DecodingState(length, generated=True, trail=trail))
         return inputs
 
     def _reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:
         cache.reorder_cache(beam_idx)
         state = getattr(cache, _STATE)
-        setattr(cache, _STATE, replace(state, last=state.last[beam_idx.to(state.last.device)]))
+        trail = None if state.trail is None else state.trail[beam_idx.to(state.trail.device)]
+        setattr(cache, _STATE, replace(state, last=state.last[beam_idx.to(state.last.device)], trail=trail))
         return cache

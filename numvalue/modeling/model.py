@@ -19,7 +19,8 @@ from numvalue.modeling.backbone import Pass, Request, run_backbone
 from numvalue.modeling.card import CardMixin
 from numvalue.modeling.compat import CACHE
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.embedding import Projection, ValueEmbedding
+from numvalue.modeling.embedding import Encoded, Projection, ValueEmbedding
+from numvalue.modeling.emitted import place_vectors, trail_of
 from numvalue.modeling.generation import (
     DecodingState,
     NumValueGenerationMixin,
@@ -188,7 +189,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
             return loss
         added = self.objective.weigh(terms, terms["proj"], targets)
         own = (getattr(self.config, f"{name}_weight") * terms[name] for name in ("emb", "proj", "rec"))
-        return sum(own, added + terms.get("router", 0))
+        return sum(own, added + terms.get("router", 0) + terms.get("length", 0))
 
     def _cached_step(
         self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor | None, state: DecodingState
@@ -196,8 +197,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         """A caller's own decoding loop: new tokens after a filled cache."""
         new = input_ids.shape[1]
         given = torch.zeros_like(input_ids) if given_mask is None else given_mask
-        vectors = continue_cache(self, input_ids, None if mask is None else mask[:, -new:], given.bool(), state)
-        return Step(vectors, DecodingState(state.length + new, generated=False, guessed=state.guessed))
+        vectors, trail = continue_cache(self, input_ids, None if mask is None else mask[:, -new:], given.bool(), state)
+        return Step(vectors, DecodingState(state.length + new, generated=False, guessed=state.guessed, trail=trail))
 
     def _request(
         self, input_ids: Tensor, vectors: Tensor | None, select: Callable[[Tensor], Tensor], **inputs: Any
@@ -218,9 +219,20 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         numbers = self._read(input_ids, mask)
         given = numbers.has_value & given_mask[numbers.rows, numbers.starts]
         values = [value if use else None for value, use in zip(numbers.values, given.tolist(), strict=True)]
-        vectors = self.encoder(values, numbers.rows, None, numbers.places).placed(numbers, given, input_ids.shape)
+        vectors = self.encoder(values, numbers.rows).placed(numbers, given, input_ids.shape)
         emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put((numbers.rows, numbers.starts), ~given)
         return vectors.to(input_ids.device), emitted
+
+    def _with_places(
+        self, input_ids: Tensor, vectors: Tensor, lengths: Tensor, before: Tensor | None, encoded: Encoded | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`vectors` (B, t, E) with the emitted digits' places, and the trail of all tokens so far. See `trail_of`."""
+        if not self.config.emitted_places:
+            return vectors, None
+        table = (encoded or self.encoder([])).places
+        assert table is not None
+        trail = trail_of(input_ids, lengths, self.spellings, before)
+        return vectors + place_vectors(trail, table, input_ids.shape[1]).to(vectors), trail
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:

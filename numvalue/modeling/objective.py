@@ -1,4 +1,4 @@
-"""L_rec, and the guards against routes that would lose terms of the objective."""
+"""L_rec, the loss on the predicted length, and the guards against routes that would lose terms of the objective."""
 
 import warnings
 
@@ -18,6 +18,12 @@ def reconstruction(projected: Tensor, embedded: Tensor, counted: Tensor) -> Tens
     """The summed cosine distance of proj(h) from f(x), both (N, E), over the numbers that are `counted`."""
     distance = 1 - F.cosine_similarity(projected.float(), embedded.detach().to(projected.device).float())
     return (distance * counted.to(distance.device)).sum()
+
+
+def length_loss(logits: Tensor, lengths: Tensor, counted: Tensor) -> Tensor:
+    """The summed cross-entropy of `logits` (N, PLACES) against the counts of whole digits (N,), from 1."""
+    losses = F.cross_entropy(logits.float(), lengths.to(logits.device) - 1, reduction="none")
+    return (losses * counted.to(losses.device)).sum()
 
 
 def refuse_backward(gradient: Tensor) -> None:

@@ -11,8 +11,9 @@ from numvalue.losses.targets import IGNORE, Targets
 from numvalue.modeling.backbone import Pass, Request, no_logits, router_loss, run_backbone, spread, states_before
 from numvalue.modeling.compat import CACHE
 from numvalue.modeling.generation import DecodingState, remember
-from numvalue.modeling.objective import reconstruction, refuse_backward
+from numvalue.modeling.objective import length_loss, reconstruction, refuse_backward
 from numvalue.modeling.outputs import NumberStates, NumValueOutput
+from numvalue.modeling.places import PLACES
 from numvalue.modeling.prefix import SecondPass, SharedPrefix, obstacle
 
 if TYPE_CHECKING:
@@ -63,8 +64,14 @@ class _Stages:
         self.given = numbers.has_value & ~self.labelled & offered
         # What a mask leaves unmarked and unlabelled is the model's own output, which is never refused.
         own_output = None if given_mask is None else ~self.given & ~self.labelled
-        self.encoded = model.encoder(numbers.values, numbers.rows, own_output, numbers.places)
+        self.encoded = model.encoder(numbers.values, numbers.rows, own_output)
         self.vectors = self.encoded.placed(numbers, self.given, call.input_ids.shape)
+
+        self.lengths = torch.ones_like(numbers.rows)
+        if model.config.emitted_places:
+            counts = [len(value.whole) if value else 1 for value in numbers.values]
+            self.lengths = self.lengths.new_tensor(counts).clamp(1, PLACES)
+        self.trail: Tensor | None = None
 
         self.emits = not self.given.all()
         # Under FSDP each pass gathers weights, so every process must make as many.
@@ -75,9 +82,10 @@ class _Stages:
     @torch.compiler.disable
     def first(self) -> Request:
         model, call = self.model, self.call
+        vectors = self._with_places(self.vectors, self.lengths)
         if self.one_pass:
             model.last_second_pass = SecondPass("none", 0, "no number is emitted")
-            return model._request(call.input_ids, self.vectors, self.keep, **call.inputs, **call.caching)
+            return model._request(call.input_ids, vectors, self.keep, **call.inputs, **call.caching)
         self.emitted = self._spread(~self.given[:, None])
         self.reason = self._obstacle()
         if not self.reason:
@@ -85,7 +93,7 @@ class _Stages:
             self.reason = "" if self.prefix else "the rows begin with an emitted number"
         inputs = self.prefix.first_inputs(call.inputs) if self.prefix else {**call.inputs, "use_cache": False}
         select = no_logits if self.targets is None else self.targets.select
-        return model._request(call.input_ids, self.vectors, select, **inputs)
+        return model._request(call.input_ids, vectors, select, **inputs)
 
     @torch.compiler.disable
     def second(self, first: Pass) -> Request:
@@ -97,6 +105,7 @@ class _Stages:
         self._note_router(first)
         self._project(states)
         vectors = torch.where(self.emitted.to(self.vectors.device), self._spread(self.projected), self.vectors)
+        vectors = self._with_places(vectors, self.predicted.lengths)
         if self.prefix and not self.prefix.is_filled(ids.shape[1]):
             self.prefix, self.reason = None, "the backbone did not fill the cache"
         if (prefix := self.prefix) is None:
@@ -119,7 +128,7 @@ class _Stages:
             self._note_router(last)
         shared = {"logits": logits} if self.prefix else last.output  # nobody asked for the prefix's cache
         guessed = self.emits and call.given_mask is None and call.labels is None
-        state = DecodingState(call.input_ids.shape[1], generated=False, guessed=guessed)
+        state = DecodingState(call.input_ids.shape[1], generated=False, guessed=guessed, trail=self.trail)
         remember(shared.get(CACHE), state, last.states)
 
         extras: dict[str, Any] = {"logits": None} if call.loss_only else {}
@@ -141,7 +150,11 @@ class _Stages:
         proj = objective.cross_entropy(batch)
         counted = self.labelled & self.encoded.readable.to(self.labelled.device)
         rec = targets.share(reconstruction(self.projected, self.encoded.vectors, counted))
-        return {"emb": proj, "proj": proj, "rec": rec, **objective.added(batch), **self.terms}
+        terms = {"emb": proj, "proj": proj, "rec": rec, **objective.added(batch), **self.terms}
+        if (length_logits := self.predicted.length_logits) is not None:
+            counted = self.labelled & self.numbers.has_value
+            terms["length"] = targets.share(length_loss(length_logits, self.lengths, counted)).to(rec.device)
+        return terms
 
     def _note_router(self, first: Pass) -> None:
         loss = None if self.targets is None else router_loss(self.model.backbone, first.output, self.targets)
@@ -150,7 +163,16 @@ class _Stages:
 
     def _project(self, states: Tensor) -> None:
         before = states_before(states, self.call.inputs["attention_mask"], self.numbers.rows, self.numbers.starts)
-        self.projected = self.model.projection(before).to(self.encoded.vectors)
+        self.predicted = self.model.projection(before)
+        self.projected = self.predicted.vectors.to(self.encoded.vectors)
+
+    def _with_places(self, vectors: Tensor, lengths: Tensor) -> Tensor:
+        """`lengths` (N,) are the true ones in the first pass, which also has f(x), and the predicted in the second."""
+        if not self.model.config.emitted_places:
+            return vectors
+        at_starts = self._spread((lengths.to(self.given.device) * ~self.given)[:, None])[..., 0]
+        vectors, self.trail = self.model._with_places(self.call.input_ids, vectors, at_starts, None, self.encoded)
+        return vectors
 
     def _spread(self, vectors: Tensor) -> Tensor:
         return spread(vectors, self.numbers.rows, self.numbers.starts, self.call.input_ids.shape)

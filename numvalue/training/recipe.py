@@ -100,6 +100,7 @@ class Method(Section):
     encoder_options: dict[str, Any] | None = None
     encoder_scale: PositiveFloat | None = None
     place_values: bool | None = None
+    emitted_places: bool | None = None
     gentle_start: bool | None = None
     emb_weight: NonNegativeFloat | None = None
     proj_weight: NonNegativeFloat | None = None

@@ -14,10 +14,10 @@ FULL = {"max_new_tokens": 10, "return_dict_in_generate": True, "output_logits": 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 
 
-@pytest.fixture(params=[False, True], ids=["paper", "place values"])
+@pytest.fixture(params=["paper", "place values", "emitted places"])
 def model(request, make_model, tokenizer):
     """A model that writes mostly `<num>` and digits."""
-    model = make_model(place_values=request.param)
+    model = make_model(place_values="place" in request.param, emitted_places="emitted" in request.param)
     head = model.get_output_embeddings()
     head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
     head.bias.data[tokenizer.convert_tokens_to_ids(list("0123456789"))] = 4
@@ -31,20 +31,27 @@ def batch(tokenizer):
 
 
 @torch.no_grad()
-def plain_greedy(model, ids, steps):
+def plain_greedy(model, tokenizer, ids, steps):
     """Decoding written out: one embedding appended at a time, with no cache and no hooks."""
     num = model.config.num_token_id
     embeddings = model.get_input_embeddings()(ids)
     embeddings[ids == num] = model.embed_numbers(["12.5", "7"])
     if model.config.place_values:
         embeddings[0, [1, 2, 4, -1]] += model.encoder.places.weight[[1, 0, PLACES, 0]]  # of "12.5 + 7"
-    logits = []
+    logits, left = [], None
     for _ in range(steps):
         out = model.backbone(inputs_embeds=embeddings, output_hidden_states=True)
         logits.append(out.logits[:, -1])
         token = logits[-1].argmax(-1)
         emitted = model.projection(out.hidden_states[-1][:, -1])
-        following = emitted if token == num else model.get_input_embeddings()(token)
+        following = emitted.vectors if token == num else model.get_input_embeddings()(token)
+        if token == num and model.config.emitted_places:
+            left = int(emitted.length_logits.argmax()) + 1
+        elif left is not None and tokenizer.decode(token).isdigit():
+            left = max(left - 1, 0)
+            following = following + model.encoder.places.weight[left]
+        else:
+            left = None
         embeddings = torch.cat([embeddings, following[:, None]], 1)
     return tuple(logits)
 
@@ -55,7 +62,7 @@ def test_greedy_decoding_equals_the_plain_loop(model, tokenizer):
     out = model.generate(ids, **FULL)
 
     assert (out.sequences[:, ids.shape[1] : -1] == model.config.num_token_id).sum() >= 2
-    assert_close(out.logits, plain_greedy(model, ids, 10), **CLOSE)
+    assert_close(out.logits, plain_greedy(model, tokenizer, ids, 10), **CLOSE)
 
 
 def test_forward_agrees_with_generate_until_the_second_emitted_number(model, tokenizer):

@@ -37,7 +37,7 @@ def test_the_terms_equal_a_plain_computation(make_model, encode):
 
     embedded = model.embed_numbers(["12.5", "7", "19.5", "3"])
     first = plain(embedded)
-    projected = model.projection(first.hidden_states[-1][0, columns[2:] - 1])
+    projected = model.projection(first.hidden_states[-1][0, columns[2:] - 1]).vectors
     second = plain(torch.cat([embedded[:2], projected]))
     rec = (1 - F.cosine_similarity(projected, embedded[2:].detach())).sum() / (labels != -100).sum()
     expected = 0.5 * first.loss + 2 * second.loss + 3 * rec

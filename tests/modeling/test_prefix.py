@@ -71,7 +71,8 @@ def test_the_shared_prefix_equals_two_full_passes(make_backbone, make_model, enc
     positions=st.booleans(),
 )
 def test_any_batch_gives_the_reference_with_or_without_logits(make_backbone, make_model, encode, rows, side, positions):
-    model, batch = make_model(make_backbone("mistral", sliding_window=5), place_values=True), encode(*rows, side=side)
+    model = make_model(make_backbone("mistral", sliding_window=5), place_values=True, emitted_places=True)
+    batch = encode(*rows, side=side)
     if positions:
         batch["position_ids"] = 2 * batch["attention_mask"].cumsum(1)
 
