@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from hypothesis import settings
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import numvalue
+from numvalue.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -100,6 +102,22 @@ def tiny_recipe():
         },
         "eval": {"per_length": 2, "periodic_items": 4},
     }
+
+
+@pytest.fixture
+def cli(tmp_path, tiny_recipe, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(tiny_recipe))
+
+    def run(*arguments, status=0):
+        with pytest.raises(SystemExit) as stop:
+            main(list(arguments))
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed.err
+        return printed
+
+    return run
 
 
 @pytest.fixture(scope="session")

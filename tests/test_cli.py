@@ -1,10 +1,6 @@
 import json
-import sys
 
 import pytest
-import yaml
-
-from numvalue.cli import main
 
 PLUGIN = """
 import numvalue, torch
@@ -17,22 +13,6 @@ class FirstDigit(torch.nn.Embedding):
     def forward(self, numbers):
         return super().forward(numbers.whole[:, 0])
 """
-
-
-@pytest.fixture
-def cli(tmp_path, tiny_recipe, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(tiny_recipe))
-
-    def run(*arguments, status=0):
-        with pytest.raises(SystemExit) as stop:
-            main(list(arguments))
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed.err
-        return printed
-
-    return run
 
 
 def test_data_train_eval_and_generate(cli, tmp_path):

@@ -1,4 +1,6 @@
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,9 @@ from numvalue.studies.study import Study
 from numvalue.training.recipe_files import load_recipe
 
 ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
+SHORT = "--max-steps 1 --set data.nupa.tasks=length --set eval.per_length=1 --set training.eval_strategy=no"
+TOY_SIZE = {"train": SHORT, "compare": f"{SHORT} --seed 2", "data": "--per-length 1 --max-length 2"}
 
 
 def blocks(page, language):
@@ -69,3 +74,45 @@ def test_the_example_recipe_is_valid():
     (text,) = blocks("docs/recipes.md", "yaml")
 
     assert load_recipe(yaml.safe_load(text)).training.arguments["learning_rate"] == 1e-4
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("numvalue ")]
+
+
+# The sharing page's command needs a hub, and is in test_sharing.py. The results page's take hours.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and Path(page).stem not in ("sharing", "results")]
+)
+def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
+    text = " ".join(map(" ".join, commands(page)))
+    Path("my-study.yaml").write_text("".join(blocks("docs/studies.md", "yaml")))
+    Path("my.yaml").write_text(yaml.safe_dump(tiny_recipe))
+    for name in ("my.csv", "test.csv"):
+        Path(name).write_text("prompt,completion\n" + "".join(f"{n} + 1 =, {n + 1}\n" for n in range(10)))
+    Path("gsm8k-test.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "It is 2. #### 2"}\n')
+    if "RUN" in text or "runs/nupa-quick" in text:
+        overrides = {"data.nupa.tasks": "add,sub", "backbone.config.max_position_embeddings": 2048}
+        run = numvalue.train(tiny_recipe, out="RUN", overrides=overrides)
+        run.tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }}\n{% endfor %}"
+        run.tokenizer.save_pretrained("RUN")
+        shutil.copytree("RUN", "runs/nupa-quick")
+
+    for command in commands(page):
+        toy = TOY_SIZE.get(command[0], "").split()
+        if "data.file=my.csv" in command or "--resume" in command:
+            toy = ["--max-steps", "2"]
+        printed = cli(*command, *toy)
+        assert printed.out or printed.err
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_each_link_leads_somewhere(page):
+    text = re.sub(r"```.*?```|`[^`\n]*`", "", (ROOT / page).read_text(encoding="utf-8"), flags=re.DOTALL)
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        target = (ROOT / page).parent / name if name else ROOT / page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], name

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -45,3 +46,46 @@ def test_the_gpu_checks_pass_at_toy_size():
 
     assert done.returncode == 0, done.stdout + done.stderr
     assert "| Toy | gru |" in done.stdout and "| yes |" in done.stdout
+
+
+@pytest.fixture
+def regression(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(train, test="x\n1\n", *options):
+        Path("train.csv").write_text(train, encoding="utf-8")
+        Path("test.csv").write_text(test, encoding="utf-8")
+        files = ["train.csv", "test.csv", "--input", "x", "--target", "y", "--out", "out.csv"]
+        monkeypatch.setattr(sys, "argv", ["regression", *files, *options])
+        runpy.run_path(str(ROOT / "examples/regression.py"), run_name="__main__")
+        return pd.read_csv("out.csv", dtype={"id": str}, keep_default_na=False)
+
+    return run
+
+
+def test_regression_predicts_and_keeps_the_test_rows(regression):
+    rows = "cold,-4.593999999999999\nwarm,21.5\n" * 15
+
+    out = regression(f"x,y\n{rows}", 'id;x\n007;warm\nNA;"cold"\n', "--models", "1", "--steps", "100")
+
+    assert list(out) == ["id", "x", "prediction", "low", "high"] and list(out["id"]) == ["007", "NA"]
+    assert list(out["prediction"]) == pytest.approx([21.5, -4.594], abs=3)
+    assert (out["low"] <= [21.5001, -4.5939]).all() and (out["high"] >= [21.4999, -4.5941]).all()
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "message"),
+    [
+        ("x,z\na,1\n", "x\na\n", "no header names the columns 'x' and 'y'"),
+        ("x,y\n", "x\na\n", "train.csv has no rows"),
+        ("x,y\na,1\n", "x,z\na,1\n,2\n", "test.csv, line 3: 'x' is empty"),
+        ("x,y\na,1\n\nb,nan\n", "x\na\n", "train.csv, line 4: the target 'nan' is not a number"),
+        ("x,y\na,1\n", "x,low\na,1\n", "already has a column 'low'"),
+        ("x,y\na,1\n", "x\na\n", "There are 1 training rows"),
+    ],
+)
+def test_regression_names_bad_input(train, test, message, regression, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        regression(train, test)
+
+    assert message in capsys.readouterr().err and not Path("out.csv").exists()

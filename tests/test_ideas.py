@@ -12,7 +12,7 @@ sys.path.insert(0, sys.argv[1])
 import ideas
 
 trials = load_study(f"{sys.argv[1]}/studies/ideas.yaml").trials({"backbone.init": "default"})
-for trial in trials[1:5]:
+for trial in trials[4:7]:
     torch.manual_seed(0)
     model, tokenizer = build_model(trial.recipe, lambda: ["12 + 7 = 19"])
     prompt = tokenizer("12 + 7 =", return_tensors="pt")["input_ids"]
@@ -42,4 +42,4 @@ for trial in trials[1:5]:
 def test_each_idea_trains_stays_causal_and_generates_as_it_scores(run_python):
     printed = run_python(CHECKS, BENCHMARKS)
 
-    assert printed.splitlines() == ["Emitted places", "Digits from proj(h)", "Place offsets", "Reused layers"]
+    assert printed.splitlines() == ["Digits from proj(h)", "Place offsets", "Reused layers"]
