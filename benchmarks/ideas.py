@@ -37,7 +37,7 @@ class Ideas(MLPEncoder):
 
 class Stages(passes._Stages):
     def output(self, last):
-        output, ideas = super().output(last), self.model.encoder.network
+        output, ideas = super().output(last), self.model.num_encoder.network
         if getattr(ideas, "plan", None) and self.model.training and self.targets:
             values = [value for value, used in zip(self.numbers.values, self.labelled.tolist(), strict=True) if used]
             text = "".join(  # ":" comes just after "9", and stands for no digit

@@ -204,8 +204,8 @@ def _load_adapter(source: Any, config_file: Path, given: Any, options: dict[str,
     model = load_backbone(source, record, given, others, {} if record.attached else ours)
     if (
         not path
-        and "projection" in (getattr(plain, "modules_to_save", None) or ())
-        and not hasattr(model, "projection")
+        and "num_projection" in (getattr(plain, "modules_to_save", None) or ())
+        and not hasattr(model, "num_projection")
     ):
         raise NumValueError(
             f"{source} lacks {RECORD_FILE}. Restore it, or attach as in training and pass that model as backbone=."

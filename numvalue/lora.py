@@ -132,7 +132,7 @@ def _linear_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def _with_our_parts(model: NumValueForCausalLM, options: dict[str, Any]) -> dict[str, Any]:
-    parts = ["encoder", "projection", *(["objective"] if model.objective.state_dict() else [])]
+    parts = ["num_encoder", "num_projection", *(["objective"] if model.objective.state_dict() else [])]
     for name, _ in model.backbone.named_modules():
         if name.rpartition(".")[2] in parts:
             raise NumValueError(
@@ -160,5 +160,5 @@ def _with_our_parts(model: NumValueForCausalLM, options: dict[str, Any]) -> dict
 def _keep_parts_exact(model: PreTrainedModel) -> None:
     """In 16 bits, an optimizer's small steps would be rounded away."""
     if isinstance(model, NumValueForCausalLM) and model.dtype.itemsize < 4:
-        model.encoder.float()
-        model.projection.float()
+        model.num_encoder.float()
+        model.num_projection.float()

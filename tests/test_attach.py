@@ -113,7 +113,7 @@ def test_weights_missing_from_a_checkpoint_are_initialised(saved):
 
     model, _ = numvalue.load(saved)
 
-    assert 0.05 < model.encoder.network.whole.weight_hh_l0.std() < 0.25
+    assert 0.05 < model.num_encoder.network.whole.weight_hh_l0.std() < 0.25
     assert_close({name: model.state_dict()[name] for name in kept}, kept)
 
 

@@ -93,7 +93,7 @@ def test_an_adapter_holds_our_parts_and_survives_loading_and_merging(kind, tied,
     after = merged.state_dict()
     assert after.keys() == before.keys()
     moved = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
-    assert moved == {"backbone", "encoder", "projection", "objective"}
+    assert moved == {"backbone", "num_encoder", "num_projection", "objective"}
     rows = (before["backbone.lm_head.weight"] != after["backbone.lm_head.weight"]).any(1)
     assert rows.nonzero().flatten().tolist() == [merged.config.num_token_id]
     assert (merged.get_input_embeddings().weight is merged.get_output_embeddings().weight) == tied
@@ -165,9 +165,9 @@ def test_an_adapter_over_a_checkpoint_loads_with_peft_too(make_model, tokenizer,
     ("options", "message"),
     [
         ({}, "the encoder, the projection, the <num> output row frozen"),
-        ({"modules_to_save": ["encoder", "projection"]}, "leaves the <num> output row frozen"),
-        ({"modules_to_save": ["encoder", "projection"], "trainable_token_indices": [3]}, "output row frozen"),
-        ({"modules_to_save": ["encoder", "projection", "lm_head"]}, "without what it takes to load"),
+        ({"modules_to_save": ["num_encoder", "num_projection"]}, "leaves the <num> output row frozen"),
+        ({"modules_to_save": ["num_encoder", "num_projection"], "trainable_token_indices": [3]}, "output row frozen"),
+        ({"modules_to_save": ["num_encoder", "num_projection", "lm_head"]}, "without what it takes to load"),
     ],
 )
 def test_another_config_is_refused_at_the_first_step(options, message, make_model, batch):
@@ -210,9 +210,11 @@ def test_bad_options_are_refused(options, message, make_model):
 
 def test_a_backbone_with_a_module_named_like_ours_is_refused(make_model):
     model = make_model()
-    model.backbone.model.encoder = torch.nn.Linear(2, 2)
+    model.backbone.model.encoder = torch.nn.Linear(2, 2)  # as in a vision tower
+    assert "encoder" in numvalue.lora_config(model).target_modules
+    model.backbone.model.num_encoder = torch.nn.Linear(2, 2)
 
-    with pytest.raises(NumValueError, match=r"model\.encoder"):
+    with pytest.raises(NumValueError, match=r"model\.num_encoder"):
         numvalue.lora_config(model)
 
 
@@ -331,7 +333,9 @@ def test_a_quantised_checkpoint_keeps_our_parts_whole(save_backbone, batch, tmp_
     saved = numvalue.load(tmp_path / "quantised", device_map="cpu")[0]
     torch.testing.assert_close(logits(saved, batch), logits(model, batch))
     late = numvalue.load(tmp_path / "whole", **options)[0]
-    assert [type(each).__name__ for each in (late.projection.linear, late.encoder.network.output)] == ["Linear"] * 2
+    assert [type(each).__name__ for each in (late.num_projection.linear, late.num_encoder.network.output)] == [
+        "Linear"
+    ] * 2
     assert type(late.backbone.model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
 
 

@@ -116,7 +116,7 @@ def test_an_adapter_has_its_own_revision_and_pins_its_backbones(hub, push_backbo
     model = peft.get_peft_model(model, numvalue.lora_config(model, init_lora_weights=False))
     model.push_to_hub("mock/adapter", revision="first")
     first = logits(model, tokenizer)
-    model.projection.linear.weight.data.normal_()
+    model.num_projection.linear.weight.data.normal_()
     model.push_to_hub("mock/adapter")
     push_backbone("stable", initializer_range=0.3)  # the branch moves on
 
@@ -129,7 +129,7 @@ def test_an_adapter_has_its_own_revision_and_pins_its_backbones(hub, push_backbo
 def offloading(name, prefix=""):
     places = dict.fromkeys(["model.embed_tokens", "model.layers", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
     places = {prefix + key: place for key, place in {**places, name: "disk"}.items()}
-    ours = dict.fromkeys(["encoder", "projection", "spellings"] if prefix else [], "cpu")
+    ours = dict.fromkeys(["num_encoder", "num_projection", "spellings"] if prefix else [], "cpu")
     return {"device_map": {**places, **ours}, "offload_folder": "offload"}
 
 

@@ -27,8 +27,8 @@ def test_only_our_parts_move_and_then_all_do(kind, tied, make_model, make_backbo
     for tensors in (changes, gradients):  # gradients too, since clipping reads them
         assert {name.split(".")[0] for name, each in tensors.items() if each.any()} == {
             "backbone",
-            "encoder",
-            "projection",
+            "num_encoder",
+            "num_projection",
         }
         for name, each in tensors.items():
             if name.startswith("backbone") and each.any():
@@ -49,7 +49,9 @@ def test_under_lora_the_row_moves_and_the_lora_matrices_wait(make_model, encode)
     with numvalue.warm_up(model):
         during = " ".join(step(model, optimizer, batch)[0])
 
-    assert all(part in during for part in ("encoder", "projection", "trainable_tokens")) and "lora_" not in during
+    assert (
+        all(part in during for part in ("num_encoder", "num_projection", "trainable_tokens")) and "lora_" not in during
+    )
     assert "lora_B" in " ".join(step(model, optimizer, batch)[0])
 
 

@@ -175,7 +175,9 @@ def settings(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _sample(model: nn.Module) -> dict[str, list[float]]:
-    parts = ("encoder.", "projection.") if isinstance(model, NumValueForCausalLM) else ()  # the adapter has its own
+    parts = (
+        ("num_encoder.", "num_projection.") if isinstance(model, NumValueForCausalLM) else ()
+    )  # the adapter has its own
     matrices = [
         (name, values)
         for name, weight in model.named_parameters()

@@ -125,7 +125,9 @@ def _check_model(model: Any, tokenizer: Any, peft_config: Any) -> None:
         raise NumValueError("Pass the tokenizer that attach or load returned as processing_class.")
     check_tokenizer(tokenizer, model.config)
     adapter = getattr(model, "active_peft_config", None) if peft_config is None else peft_config
-    if adapter is not None and not {"encoder", "projection"} <= set(getattr(adapter, "modules_to_save", None) or ()):
+    if adapter is not None and not {"num_encoder", "num_projection"} <= set(
+        getattr(adapter, "modules_to_save", None) or ()
+    ):
         raise NumValueError(
             "This adapter would leave the encoder and the projection untrained. "
             "Make its config with numvalue.lora_config(model), which takes the options of peft.LoraConfig."

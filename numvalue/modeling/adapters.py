@@ -41,13 +41,13 @@ def prepare_adapter(model: Any, training: bool) -> None:
 @torch.compiler.disable
 def _prepare(model: Any, training: bool) -> None:
     head = model.get_output_embeddings()
-    for copied in getattr(model.encoder, "modules_to_save", {}).values():
+    for copied in getattr(model.num_encoder, "modules_to_save", {}).values():
         copied.config = model.config  # peft copied it along, and it would miss later changes
     if (layer := getattr(head, "token_adapter", None)) is not None and "forward" not in vars(layer):
         layer.forward = partial(_logits, layer)
     if not training:
         return
-    parts = {"the encoder": model.encoder, "the projection": model.projection, "the <num> output row": head}
+    parts = {"the encoder": model.num_encoder, "the projection": model.num_projection, "the <num> output row": head}
     frozen = [name for name, part in parts.items() if not any(weight.requires_grad for weight in part.parameters())]
     if model.name_or_path:  # a numvalue checkpoint, whose parts may be trained already
         if frozen:

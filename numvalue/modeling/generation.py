@@ -99,7 +99,7 @@ def _emit(
 ) -> Inputs:
     """With proj(h) in `vectors` where the first new token is an `emitted` `<num>`."""
     assert state.last is not None
-    projected = model.projection(state.last[:, None])
+    projected = model.num_projection(state.last[:, None])
     own = projected.vectors if vectors is None else projected.vectors.to(vectors)
     emitted = emitted.to(own.device)
     vectors = torch.where(emitted[..., None], own, 0 if vectors is None else vectors)
@@ -129,7 +129,7 @@ def _replay(
         rows, columns = (order == turn).nonzero(as_tuple=True)
         placed, _ = model._with_places(input_ids, vectors, lengths, None)
         states = model._run(input_ids, placed, no_logits, **inputs).states
-        projected = model.projection(states_before(states, mask, rows, columns))
+        projected = model.num_projection(states_before(states, mask, rows, columns))
         vectors = vectors.index_put((rows, columns), projected.vectors.to(vectors))
         lengths[rows, columns] = projected.lengths.to(lengths)
     return model._with_places(input_ids, vectors, lengths, None)

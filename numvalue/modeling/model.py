@@ -47,7 +47,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
     config_class = NumValueConfig
     accepts_loss_kwargs = TrainerCheck()
     _no_split_modules = ("ValueEmbedding", "Projection")
-    _keep_in_fp32_modules = ("encoder", "projection")  # which also keeps a quantiser off them
+    _keep_in_fp32_modules = ("num_encoder", "num_projection")  # which also keeps a quantiser off them
     spellings: Tensor
     #: How the last `forward` over a whole text made its projected pass.
     last_second_pass: SecondPass | None = None
@@ -59,8 +59,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
         # A registered class may hold tensors that are no buffers, and from_pretrained would leave those without values.
         with torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext():
-            self.encoder = ValueEmbedding(config).to(first.device, first.dtype)
-            self.projection = Projection(config).to(last.device, first.dtype)
+            self.num_encoder = ValueEmbedding(config).to(first.device, first.dtype)
+            self.num_projection = Projection(config).to(last.device, first.dtype)
             self.objective = _objective(config).to(last.device)
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
         self.post_init()
@@ -69,7 +69,11 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
     def initialize_weights(self) -> None:
         """Fill what `from_pretrained` did not find in the checkpoint, such as non-persistent buffers."""
         self.backbone.initialize_weights()
-        for part, make in ((self.encoder, ValueEmbedding), (self.projection, Projection), (self.objective, _objective)):
+        for part, make in (
+            (self.num_encoder, ValueEmbedding),
+            (self.num_projection, Projection),
+            (self.objective, _objective),
+        ):
             unset = {name: each for name, each in _tensors(part).items() if not hasattr(each, "_is_hf_initialized")}
             fresh = _tensors(make(self.config)) if unset else {}
             for name, tensor in unset.items():
@@ -90,7 +94,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         if isinstance(numbers, str) or not all(isinstance(text, str) for text in numbers):
             raise NumValueError("embed_numbers takes a list of strings, such as ['12.5']: a float is not exact.")
         values = [parse_numeral(text) for text in numbers]
-        return self.encoder(values).vectors
+        return self.num_encoder(values).vectors
 
     def forward(
         self,
@@ -219,7 +223,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         numbers = self._read(input_ids, mask)
         given = numbers.has_value & given_mask[numbers.rows, numbers.starts]
         values = [value if use else None for value, use in zip(numbers.values, given.tolist(), strict=True)]
-        vectors = self.encoder(values, numbers.rows).placed(numbers, given, input_ids.shape)
+        vectors = self.num_encoder(values, numbers.rows).placed(numbers, given, input_ids.shape)
         emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put((numbers.rows, numbers.starts), ~given)
         return vectors.to(input_ids.device), emitted
 
@@ -229,7 +233,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         """`vectors` (B, t, E) with the emitted digits' places, and the trail of all tokens so far. See `trail_of`."""
         if not self.config.emitted_places:
             return vectors, None
-        table = (encoded or self.encoder([])).places
+        table = (encoded or self.num_encoder([])).places
         assert table is not None
         trail = trail_of(input_ids, lengths, self.spellings, before)
         return vectors + place_vectors(trail, table, input_ids.shape[1]).to(vectors), trail

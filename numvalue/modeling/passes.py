@@ -64,7 +64,7 @@ class _Stages:
         self.given = numbers.has_value & ~self.labelled & offered
         # What a mask leaves unmarked and unlabelled is the model's own output, which is never refused.
         own_output = None if given_mask is None else ~self.given & ~self.labelled
-        self.encoded = model.encoder(numbers.values, numbers.rows, own_output)
+        self.encoded = model.num_encoder(numbers.values, numbers.rows, own_output)
         self.vectors = self.encoded.placed(numbers, self.given, call.input_ids.shape)
 
         self.lengths = torch.ones_like(numbers.rows)
@@ -163,7 +163,7 @@ class _Stages:
 
     def _project(self, states: Tensor) -> None:
         before = states_before(states, self.call.inputs["attention_mask"], self.numbers.rows, self.numbers.starts)
-        self.predicted = self.model.projection(before)
+        self.predicted = self.model.num_projection(before)
         self.projected = self.predicted.vectors.to(self.encoded.vectors)
 
     def _with_places(self, vectors: Tensor, lengths: Tensor) -> Tensor:

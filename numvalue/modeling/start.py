@@ -94,7 +94,7 @@ def _add_row(backbone: Any, token_id: int, openers: list[int]) -> None:
 @torch.no_grad()
 def start_gently(model: NumValueForCausalLM, word: int) -> None:
     """Start f(x) and proj(h) near the embedding of the token `word`, which the backbone knows before numbers."""
-    encoder, linear, embedding = model.encoder, model.projection.linear, model.get_input_embeddings()
+    encoder, linear, embedding = model.num_encoder, model.num_projection.linear, model.get_input_embeddings()
     known = embedding(torch.tensor([[word]], device=embedding.weight.device))[0, 0].float()
     known = known / _rms(known) / _OWN_SHARE
     size = _rms(encoder.network(NumberDigits.of([parse_numeral(text) for text in _NUMBERS], encoder.fallback.device)))

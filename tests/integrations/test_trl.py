@@ -50,7 +50,7 @@ def test_training_equals_the_stock_trainers_on_the_same_labels(make_model, make_
     Trainer(other, TrainingArguments(tmp_path, **COMMON), collator, rows).train()
 
     assert_close(model.state_dict(), other.state_dict())
-    for name in ("encoder.network.output.weight", "projection.linear.weight"):
+    for name in ("num_encoder.network.output.weight", "num_projection.linear.weight"):
         assert not torch.allclose(model.state_dict()[name], before[name])
     log = trainer.state.log_history[0]
     terms = log["loss_emb"] + log["loss_proj"] + 0.3 * log["loss_rec"]
@@ -92,7 +92,9 @@ def test_an_adapter_trains_with_our_parts(make_model, make_trainer, wrapped):
     trainer.train()
 
     moved = " ".join(name for name, each in trainer.model.state_dict().items() if not torch.equal(each, before[name]))
-    assert all(part in moved for part in ("encoder.modules_to_save", "projection.modules_to_save", "lora_B")), moved
+    assert all(part in moved for part in ("num_encoder.modules_to_save", "num_projection.modules_to_save", "lora_B")), (
+        moved
+    )
     assert "base_layer" not in moved
 
 

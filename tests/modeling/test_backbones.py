@@ -105,7 +105,7 @@ def test_a_family_attaches_trains_generates_and_reloads(family, base_tokenizer, 
     assert model.last_second_pass.kind == ("full" if family in RECURRENT.split() else "shared_prefix")
     assert_close((loss, gradients), plain, atol=2e-4, rtol=1e-3)
     assert all(gradient.isfinite().all() for gradient in gradients.values())
-    assert gradients["encoder.network.output.weight"].any() and gradients["projection.linear.weight"].any()
+    assert gradients["num_encoder.network.output.weight"].any() and gradients["num_projection.linear.weight"].any()
 
     prompts = [prompt for prompt, _ in ROWS[:2]]
     cached = decoded(model, tokenizer, prompts)

@@ -67,7 +67,7 @@ def test_encoder_scale_sizes_both_vectors_and_is_saved(make_model, encode, tmp_p
 
 def test_a_long_number_does_not_lengthen_the_short_ones_gru_runs(make_model):
     model, steps = make_model(encoder="gru"), []
-    model.encoder.network.whole.register_forward_pre_hook(lambda _, args: steps.append(args[0][..., 0].numel()))
+    model.num_encoder.network.whole.register_forward_pre_hook(lambda _, args: steps.append(args[0][..., 0].numel()))
 
     model.embed_numbers([*map(str, range(100)), "9" * 1000])
 
@@ -119,7 +119,7 @@ def test_the_fallback_is_one_learned_vector_and_is_counted(make_model, encode, c
     assert_close(out.number_states.embedded[0], out.number_states.embedded[1])
     assert out.fallback_count == 2
     assert "2 number(s) past" in caplog.text
-    assert model.encoder.fallback.grad.abs().sum() > 0
+    assert model.num_encoder.fallback.grad.abs().sum() > 0
 
 
 def test_the_models_own_long_number_never_crashes_a_batch(make_model, encode):
@@ -137,7 +137,7 @@ def test_a_registered_encoder_trains_and_reloads_with_its_buffers(make_model, en
 
     reloaded = numvalue.NumValueForCausalLM.from_pretrained(tmp_path)
 
-    assert model.encoder.network.linear.weight.grad.abs().sum() > 0
+    assert model.num_encoder.network.linear.weight.grad.abs().sum() > 0
     assert_close(reloaded.embed_numbers(["12", "5"]), model.embed_numbers(["99", "7"]))
 
 

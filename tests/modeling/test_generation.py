@@ -37,19 +37,19 @@ def plain_greedy(model, tokenizer, ids, steps):
     embeddings = model.get_input_embeddings()(ids)
     embeddings[ids == num] = model.embed_numbers(["12.5", "7"])
     if model.config.place_values:
-        embeddings[0, [1, 2, 4, -1]] += model.encoder.places.weight[[1, 0, PLACES, 0]]  # of "12.5 + 7"
+        embeddings[0, [1, 2, 4, -1]] += model.num_encoder.places.weight[[1, 0, PLACES, 0]]  # of "12.5 + 7"
     logits, left = [], None
     for _ in range(steps):
         out = model.backbone(inputs_embeds=embeddings, output_hidden_states=True)
         logits.append(out.logits[:, -1])
         token = logits[-1].argmax(-1)
-        emitted = model.projection(out.hidden_states[-1][:, -1])
+        emitted = model.num_projection(out.hidden_states[-1][:, -1])
         following = emitted.vectors if token == num else model.get_input_embeddings()(token)
         if token == num and model.config.emitted_places:
             left = int(emitted.length_logits.argmax()) + 1
         elif left is not None and tokenizer.decode(token).isdigit():
             left = max(left - 1, 0)
-            following = following + model.encoder.places.weight[left]
+            following = following + model.num_encoder.places.weight[left]
         else:
             left = None
         embeddings = torch.cat([embeddings, following[:, None]], 1)

@@ -37,7 +37,7 @@ def test_the_terms_equal_a_plain_computation(make_model, encode):
 
     embedded = model.embed_numbers(["12.5", "7", "19.5", "3"])
     first = plain(embedded)
-    projected = model.projection(first.hidden_states[-1][0, columns[2:] - 1]).vectors
+    projected = model.num_projection(first.hidden_states[-1][0, columns[2:] - 1]).vectors
     second = plain(torch.cat([embedded[:2], projected]))
     rec = (1 - F.cosine_similarity(projected, embedded[2:].detach())).sum() / (labels != -100).sum()
     expected = 0.5 * first.loss + 2 * second.loss + 3 * rec
@@ -151,7 +151,7 @@ def test_gradient_checkpointing_keeps_the_gradients(model, encode, reentrant):
 
     assert_close(gradients(model, encode(*ROWS)), expected, atol=1e-5, rtol=1e-4)
     assert len(calls) == 4  # both passes ran again
-    assert expected["encoder.network.output.weight"].abs().sum() > 0
+    assert expected["num_encoder.network.output.weight"].abs().sum() > 0
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,8 @@ def test_sixty_digits_train_the_gru(make_model, encode):
     found = gradients(make_model(encoder="gru"), encode(("1234567890" * 6 + " =", " 0." + "9" * 60)))
 
     assert all(gradient.isfinite().all() for gradient in found.values())
-    assert found["encoder.network.whole.weight_hh_l0"].abs().sum() > 0
-    assert found["encoder.fallback"].abs().sum() == 0
+    assert found["num_encoder.network.whole.weight_hh_l0"].abs().sum() > 0
+    assert found["num_encoder.fallback"].abs().sum() == 0
 
 
 def test_number_states_show_f_and_proj(model, encode):

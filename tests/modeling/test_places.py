@@ -37,7 +37,7 @@ def test_only_the_digits_of_given_numbers_get_a_place_vector(make_model, encode)
 
     ids = batch["input_ids"]
     expected = model.get_input_embeddings()(ids).detach()
-    expected[1, [4, 5, 7]] += model.encoder.places.weight[[1, 0, PLACES]]
+    expected[1, [4, 5, 7]] += model.num_encoder.places.weight[[1, 0, PLACES]]
     others = ids != model.config.num_token_id
     assert_close([each[others] for each in seen], [expected[others]] * 2)
 
@@ -62,8 +62,8 @@ def test_emitted_places_count_down_from_the_length(tokens, lengths, expected):
 
 def test_the_first_pass_has_the_true_length_and_the_second_the_predicted(make_model, encode):
     model, seen = make_model(place_values=True, emitted_places=True, second_pass="full"), []
-    model.projection.length.weight.data.zero_()
-    model.projection.length.bias.data = torch.eye(PLACES)[4]
+    model.num_projection.length.weight.data.zero_()
+    model.num_projection.length.bias.data = torch.eye(PLACES)[4]
     batch = encode(("a =", " 78.9"))
     model.backbone.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
 
@@ -72,7 +72,7 @@ def test_the_first_pass_has_the_true_length_and_the_second_the_predicted(make_mo
     ids = batch["input_ids"][0]
     digits = (ids == model.config.num_token_id).nonzero()[0] + torch.tensor([1, 2, 4])
     added = [each[0, digits] - model.get_input_embeddings()(ids[digits]) for each in seen]
-    assert_close(added, [model.encoder.places.weight[places] for places in ([1, 0, PLACES], [4, 3, PLACES])])
+    assert_close(added, [model.num_encoder.places.weight[places] for places in ([1, 0, PLACES], [4, 3, PLACES])])
     missed = torch.nn.functional.cross_entropy(torch.eye(PLACES)[4], torch.tensor(1))
     assert_close(out.loss_terms["length"], missed / (batch["labels"] != -100).sum())
     assert_close(out.loss, sum(out.loss_terms.values()))

@@ -34,7 +34,7 @@ def test_the_stock_trainer_trains_our_parts_and_evaluates_honestly(model, make_t
     trainer.train()
     metrics, predicted = trainer.evaluate(), trainer.predict(trainer.eval_dataset)
 
-    for name in ("encoder.network.output.weight", "projection.linear.weight"):
+    for name in ("num_encoder.network.output.weight", "num_projection.linear.weight"):
         assert not torch.allclose(model.state_dict()[name], before[name])
     out = model(**trainer.data_collator(trainer.eval_dataset))
     assert metrics["eval_loss"] == pytest.approx(out.loss_terms["proj"].item(), rel=1e-5)

@@ -17,7 +17,13 @@ PROMPTS, ANSWERS = ["12.5 + 7 =", "mp3 costs -1,250.00 or 6e23, so"], [" 19.5", 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 RECIPE = {
     "backbone": {"model_type": "llama", "config": SIZES, "max_vocab_size": 280},
-    "method": {"encoder": "mlp", "encoder_size": 4, "place_values": True, "losses": {"ntl_was": 0.3}},
+    "method": {
+        "encoder": "mlp",
+        "encoder_size": 4,
+        "place_values": True,
+        "emitted_places": True,
+        "losses": {"ntl_was": 0.3},
+    },
     "data": {"nupa": {"tasks": ["max_Integer_Integer_Integer"], "min_length": 2, "max_length": 3}},
     "training": {"max_steps": 30, "learning_rate": 0.03, "logging_steps": 15, "eval_steps": 30, "save_strategy": "no"},
     "eval": {"per_length": 2, "periodic_items": 2},

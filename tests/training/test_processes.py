@@ -138,7 +138,7 @@ if rank == 1:
         (["train", "tiny.yaml", "--out", "."], "", "is in use"),
         (["train", "tiny.yaml", "--set", "training.fsdp=true"], "", "FSDP needs GPUs"),
         (["train", "tiny.yaml"], ONLY_THE_SECOND_FAILS, "a row of this block"),
-        (["train", "tiny.yaml"], "rank and spoil(2, 'projection.linear.weight')", "step 2. Not finite: loss_proj"),
+        (["train", "tiny.yaml"], "rank and spoil(2, 'num_projection.linear.weight')", "step 2. Not finite: loss_proj"),
         (["eval", "./runs/a/gone"], "", "no such folder"),
         (["data", "nupa", "--out", "items.json"], "", "runs in one process"),
     ],

@@ -186,7 +186,7 @@ def test_a_damaged_checkpoint_is_named_and_can_be_passed_over(tiny_recipe):
 
 
 def spoil_projection(model):
-    model.projection.linear.weight.data.fill_(torch.nan)
+    model.num_projection.linear.weight.data.fill_(torch.nan)
 
 
 def spoil_gradient(model):

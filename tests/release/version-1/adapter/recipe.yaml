@@ -19,6 +19,7 @@ method:
   encoder_options: null
   encoder_scale: null
   place_values: null
+  emitted_places: null
   gentle_start: null
   emb_weight: null
   proj_weight: null

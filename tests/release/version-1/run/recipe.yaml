@@ -23,6 +23,7 @@ method:
   encoder_options: null
   encoder_scale: null
   place_values: true
+  emitted_places: true
   gentle_start: null
   emb_weight: null
   proj_weight: null
