@@ -25,14 +25,18 @@ class Ideas(MLPEncoder):
 
     plan_weight: the weight of a loss that reads each digit of the coming number from proj(h).
     max_offset: half of the training batches have all places moved by one random offset, up to this.
+    constant: f(x) is one vector for every value.
     """
 
-    def __init__(self, config, plan_weight=0.0, max_offset=0):
+    def __init__(self, config, plan_weight=0.0, max_offset=0, constant=False):
         config.max_integer_digits = config.max_fraction_digits = PLACES
         super().__init__(config)
-        self.plan_weight, self.max_offset = plan_weight, max_offset
+        self.plan_weight, self.max_offset, self.constant = plan_weight, max_offset, constant
         with torch.random.fork_rng():  # the other weights start as they do without these
             self.plan = nn.Linear(config.embedding_size, 2 * PLANNED * 11) if plan_weight else None
+
+    def forward(self, numbers):
+        return self.output.bias.expand(len(numbers.negative), -1) if self.constant else super().forward(numbers)
 
 
 class Stages(passes._Stages):

@@ -211,7 +211,7 @@ def test_bad_options_are_refused(options, message, make_model):
 def test_a_backbone_with_a_module_named_like_ours_is_refused(make_model):
     model = make_model()
     model.backbone.model.encoder = torch.nn.Linear(2, 2)  # as in a vision tower
-    assert "encoder" in numvalue.lora_config(model).target_modules
+    assert "model.encoder" in numvalue.lora_config(model).target_modules
     model.backbone.model.num_encoder = torch.nn.Linear(2, 2)
 
     with pytest.raises(NumValueError, match=r"model\.num_encoder"):

@@ -27,5 +27,9 @@ methods:
   NTL-WAS: {method.losses: {ntl_was: 0.3}}
   Gaussian: {method.cross_entropy: gce}
   Without emitted places: {method.emitted_places: false}
+  Constant <num>, digits from proj(h):
+    method.encoder: ideas
+    method.encoder_options: {plan_weight: 0.3, constant: true}
+    method.rec_weight: 0
 seeds: [1]
 longer: {lengths: [8, 10, 14], per_length: 10}
