@@ -46,7 +46,7 @@ def test_yaml_is_read_as_people_write_it(tmp_path):
         ("training.per_device_train_batch_size", 0, "greater than 0"),
         ("training.max_steps", -1, "stream has no end"),
         ("training.output_dir", "x", "use --out"),
-        ("training.label_smoothing_factor", 0.1, "for method.name plain only"),
+        ("training.label_smoothing_factor", 0.1, "is for plain models"),
         ("training.optim", "sgd", "Remove one"),
         ("method.rec_weight", -1, "method.rec_weight: .* not -1"),
         ("method.name.x", 1, "method.name"),
