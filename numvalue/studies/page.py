@@ -80,7 +80,8 @@ def _longer(study: Study, done: Found) -> list[str]:
     assert study.longer is not None
     scores = {label: {seed: run.longer for seed, run in runs.items() if run.longer} for label, runs in done.items()}
     header, rows = _scores(study, scores)
-    buckets = dict.fromkeys(name for runs in scores.values() for run in runs.values() for name in run.by_bucket)
+    met = {name for runs in scores.values() for run in runs.values() for name in run.by_bucket}
+    buckets = [name for name in ("S", "M", "L", "XL") if name in met]
     for row, runs in zip(rows, scores.values(), strict=True):
         row += [_spread([run.by_bucket.get(name) for run in runs.values()], ".3f") for name in buckets]
     lengths = ", ".join(map(str, study.longer.lengths))
