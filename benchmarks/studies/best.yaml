@@ -4,7 +4,7 @@ title: nupa-best against plain tokens, at equal time
 recipe: nupa-best
 methods:
   nupa-best: {}
-  Plain: {method: {name: plain}, training.max_steps: 16000}
+  Plain: {method: {name: plain}, training.max_steps: 20000}
 baseline: Plain
 seeds: [1]
 longer: {lengths: [8, 10, 14, 20, 40, 80], per_length: 2}

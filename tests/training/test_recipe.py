@@ -21,6 +21,15 @@ def test_a_built_in_recipe_has_the_papers_method_and_builds(name, tmp_path):
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
 
 
+def test_nupa_best_is_one_model_with_all_places_for_all_tasks():
+    recipe = load_recipe("nupa-best", {"backbone.config.num_hidden_layers": 1})
+
+    model, _ = build_model(recipe, lambda: ["1 + 1 = 2"])
+
+    assert model.config.place_values and model.config.emitted_places
+    assert (recipe.data.nupa.tasks, recipe.data.nupa.max_length) == ("base", 7)
+
+
 def test_yaml_is_read_as_people_write_it(tmp_path):
     text = "backbone: {model_type: llama, config: {rms_norm_eps: 1e-5}}\n"
     text += "method:\ntraining:\n  max_steps: 1e3\n  eval_strategy: no\n"
