@@ -1,4 +1,4 @@
-# The strongest recipe that we found for an hour on two CPU cores. docs/results.md says what each part brings.
+# What helped most in short trials, for about an hour on a CPU. Plain tokens do as well in that time: see docs/results.md.
 format_version: 1
 backbone:
   model_type: qwen3

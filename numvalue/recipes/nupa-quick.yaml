@@ -15,7 +15,8 @@ backbone:
 method:
   name: numvalue
   encoder: mlp
-  place_values: true  # our addition: see docs/results.md
+  place_values: true  # these two are our additions: see docs/results.md
+  emitted_places: true
   overflow: fallback  # official files have operands of up to 100 digits, and should still be scored
 data:
   nupa:
@@ -26,14 +27,12 @@ data:
     # and less on those that it learns at once.
     task_weights:
       multiply_hard: 0.05
-      add: 0.05
-      sub: 0.05
       mod: 0.1
-      add_Integer_Integer_Integer: 1.5
-      sub_Integer_Integer_Integer: 1.5
-      add_Float_Float_Float: 0.5
-      sub_Float_Float_Float: 0.5
+      add: 1.5
+      sub: 1.5
       digit_add: 1.5
+      add_Fraction_Fraction_Fraction: 0.05
+      sub_Fraction_Fraction_Fraction: 0.05
       truediv_Fraction_Fraction_Fraction: 0.05
       to_float: 0.5
       to_scient: 0.5
