@@ -18,6 +18,7 @@ RESULTS_FILE, PREDICTIONS_FILE = "results.json", "predictions.jsonl"
 
 # NUPA's buckets, by their greatest length, for tasks of the short group (True) and of the long one.
 _BUCKETS = {True: {"S": 4, "M": 8, "L": 14, "XL": 20}, False: {"S": 10, "M": 20, "L": 60, "XL": 100}}
+BUCKET_NAMES = tuple(_BUCKETS[True])
 # NUPA's levels: the least exact match, the least digit match and the greatest dlength of each.
 _LEVELS = {"well_learned": (0.9, 0.9, 0.1), "has_performance": (0.1, 0.5, 1.0)}
 _MOST_COLUMNS = 8

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from scipy import stats
 
+from numvalue.eval.report import BUCKET_NAMES
 from numvalue.folders import writing
 from numvalue.studies.plots import draw
 from numvalue.studies.results import Result, Scores
@@ -81,7 +82,7 @@ def _longer(study: Study, done: Found) -> list[str]:
     scores = {label: {seed: run.longer for seed, run in runs.items() if run.longer} for label, runs in done.items()}
     header, rows = _scores(study, scores)
     met = {name for runs in scores.values() for run in runs.values() for name in run.by_bucket}
-    buckets = [name for name in ("S", "M", "L", "XL") if name in met]
+    buckets = [name for name in BUCKET_NAMES if name in met]
     for row, runs in zip(rows, scores.values(), strict=True):
         row += [_spread([run.by_bucket.get(name) for run in runs.values()], ".3f") for name in buckets]
     lengths = ", ".join(map(str, study.longer.lengths))
