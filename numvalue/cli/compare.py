@@ -17,7 +17,8 @@ def command(
         list[str] | None, typer.Option(metavar="METHOD", help="Train only this method. May be repeated.")
     ] = None,
     seeds: Annotated[
-        list[int] | None, typer.Option("--seed", help="In place of the study's seeds. May be repeated.")
+        list[int] | None,
+        typer.Option("--seed", help="Train only this seed, the study's or a new one. May be repeated."),
     ] = None,
     max_steps: MaxSteps = None,
     settings: Settings = None,
@@ -30,11 +31,12 @@ def command(
 
     one_process("compare")
     import_plugins(plugins)
-    plan = study.load_study(source, seeds)
+    plan = study.load_study(source, seeds or ())
     for label in set(only or ()) - plan.methods.keys():
         raise NumValueError(f"The study has no method {label!r}. {suggest(label, plan.methods)}")
     trials = plan.trials(overrides_of(settings, max_steps))
-    due = [trial for trial in trials if results.load(out, trial) is None and trial.label in (only or plan.methods)]
+    due = [trial for trial in trials if results.load(out, trial) is None]
+    due = [trial for trial in due if trial.label in (only or plan.methods) and trial.seed in (seeds or plan.seeds)]
     try:
         failed = run.run_trials(due, out) if due and not no_train else {}
     except Interrupted as interrupt:

@@ -25,7 +25,7 @@ _METRICS = {
 }
 _HOW = (
     "Figures are means over seeds, ± their standard deviation, by greedy generation. The difference in exact match has "
-    "a 95% t-interval, paired by seed. Times include scoring."
+    "a 95% t-interval, paired by the seeds that both methods have. Times include scoring."
 )
 _ONE_SEED = "† One seed. The interval is paired by item, and leaves out the spread between seeds, often the greater."
 
@@ -85,8 +85,8 @@ def _longer(study: Study, done: Found) -> list[str]:
     buckets = [name for name in BUCKET_NAMES if name in met]
     for row, runs in zip(rows, scores.values(), strict=True):
         row += [_spread([run.by_bucket.get(name) for run in runs.values()], ".3f") for name in buckets]
-    lengths = ", ".join(map(str, study.longer.lengths))
-    caption = f"Beyond the trained lengths ({lengths}), with exact match in each of NUPA's buckets:"
+    lengths = " and ".join(", ".join(map(str, sorted(set(study.longer.lengths)))).rsplit(", ", 1))
+    caption = f"Beyond the trained lengths, at {lengths}, with exact match in each of NUPA's buckets:"
     return [caption, _table([*header, *buckets], rows)]
 
 

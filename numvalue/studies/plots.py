@@ -59,7 +59,7 @@ def _lines(axes: Axes, frames: Frames) -> list[Any]:
         axes.fill_between(frame.index, low, high, color=handles[-1].get_color(), alpha=0.15, linewidth=0)
     several = any(len(frame.columns) > 1 for frame in frames.values())
     axes.set(ylim=_RANGE, ylabel="Exact match" + " (mean and range of seeds)" * several)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return handles
 
 

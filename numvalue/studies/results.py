@@ -119,8 +119,9 @@ def load(folder: Path, trial: Trial) -> Result | None:
     for key in {**result.settings, **asked}:
         if result.settings.get(key) != asked.get(key):
             was, now = (repr(each[key]) if key in each else "its default" for each in (result.settings, asked))
+            change = f"a {key} whose content differs" if key.endswith(".file") else f"{key} = {was}, not {now}"
             raise NumValueError(
-                f"{path} was made with {key} = {was}, not {now}. Choose another --out or another name for the "
-                f"method, or delete that file and {folder / 'runs' / trial.name}."
+                f"{path} was made with {change}. Choose another --out or another name for the method, or delete "
+                f"that file and {folder / 'runs' / trial.name}."
             )
     return result

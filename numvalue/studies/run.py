@@ -14,6 +14,8 @@ from numvalue.folders import in_use
 from numvalue.studies import results
 from numvalue.studies.study import Trial
 from numvalue.training.progress import logged
+from numvalue.training.recipe_files import load_recipe
+from numvalue.training.record import stored_recipe
 from numvalue.training.run import train
 
 logger = logging.getLogger(__name__)
@@ -41,6 +43,8 @@ def run_trials(trials: Sequence[Trial], folder: Path) -> dict[str, NumValueError
 
 def _measure(trial: Trial, out: Path) -> results.Result:
     resumed, wall, core = in_use(out), time.perf_counter(), time.process_time()
+    if resumed and load_recipe(stored_recipe(out)) != trial.recipe:  # `train` would let it go on to another length
+        raise NumValueError(f"{out} was started with other settings. Delete that folder, or restore them.")
     run = train(trial.recipe.model_dump(mode="json"), out=out, resume=resumed)
     wall, core = time.perf_counter() - wall, time.process_time() - core
     assert run.results is not None

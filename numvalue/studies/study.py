@@ -1,7 +1,7 @@
 """What a study may say, and the runs that it stands for. `docs/studies.md` explains each key."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from numvalue.training.recipe_files import load_recipe, read_yaml, validated
 
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).with_name("built_in")
+_FOR_ALL_METHODS = ("name", "options", "losses", "cross_entropy", "split_digits")
 
 Metric = Literal["exact_match", "digit_match", "dlength", "mape"]
 
@@ -83,6 +84,7 @@ class Study(Section):
             changes = {key: value for key, value in changes.items() if key not in layer} | dict(layer)
         try:
             recipe = load_recipe(self.recipe, {**changes, "training.seed": seed})
+            _check_options(recipe.method.name, self.methods[label] or {})
             self._check_tests(recipe)
         except NumValueError as error:
             raise NumValueError(f"Method {label!r}: {error}") from None
@@ -99,12 +101,24 @@ class Study(Section):
             raise NumValueError("longer.lengths all lie past NUPA's buckets for these tasks. Name one of 20 or less.")
 
 
-def load_study(source: str, seeds: list[int] | None = None) -> Study:
+def _check_options(name: str, changes: Mapping[str, Any]) -> None:
+    """Other methods ignore the options of `attach`, so a label's own would give a copy of another row."""
+    own = {key.split(".")[1]: value for key, value in changes.items() if key.startswith("method.")}
+    for key, value in {**(changes.get("method") or {}), **own}.items():
+        if name != "numvalue" and value and key not in _FOR_ALL_METHODS:
+            hint = " For place values without <num>, set method.name to places." * (key == "place_values")
+            raise NumValueError(f"method.{key} has no effect on {name}. Remove it.{hint}")
+
+
+def load_study(source: str, more_seeds: Iterable[int] = ()) -> Study:
     content, place = read_yaml("study", source, _BUILT_IN), f"Study {source}"
     if not isinstance(content, dict):
         raise NumValueError(f"{place}: expected the keys {', '.join(Study.model_fields)}.")
     check_version(f"{place}: format_version", content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
-    return validated(Study, {**content, "seeds": seeds} if seeds else content, place)
+    if isinstance(methods := content.get("methods"), dict) and any(isinstance(key, bool | None) for key in methods):
+        raise NumValueError(f"{place}: YAML does not read a label such as no, on or null as text. Put it in quotes.")
+    seeds = dict.fromkeys([*validated(Study, content, place).seeds, *more_seeds])
+    return validated(Study, {**content, "seeds": list(seeds)}, place)
 
 
 def file_name(label: str) -> str:

@@ -74,7 +74,7 @@ def test_a_result_from_other_settings_or_other_data_is_refused(compare, study):
 
     assert "training.max_steps = 6, not 7" in compare("--max-steps", "7", status=2).err
     Path("rows.csv").write_text("prompt,completion\n1 =,1\n2 =,2\n4 =,4\n")
-    assert "was made with data.file" in compare(status=2).err
+    assert "a data.file whose content differs" in compare(status=2).err
     assert stored() == before
 
 
@@ -88,6 +88,24 @@ def test_a_killed_run_is_resumed_and_left_untimed(compare):
     assert "from step 3" in compare("--only", "Plain", "--seed", "1").err
 
     assert whole["seconds"] > 0 and stored()["plain-seed1"] == {**whole, "seconds": None, "core_seconds": None}
+
+
+def test_a_seed_chooses_what_is_trained_and_not_what_is_shown(compare):
+    compare("--only", "Plain", "--seed", "1")
+
+    printed = compare("--only", "Plain", "--seed", "7")
+
+    assert set(stored()) == {"plain-seed1", "plain-seed7"}
+    assert "| Plain | 2 |" in printed.out and "Plain (seed 2)" in printed.out
+
+
+def test_a_run_of_another_length_is_not_taken_up(compare):
+    compare("--only", "Plain", "--seed", "1")
+    Path("out/results/plain-seed1.json").unlink()
+
+    printed = compare("--only", "Plain", "--seed", "1", "--max-steps", "9", status=2)
+
+    assert "started with other settings" in printed.err and not stored()
 
 
 def test_a_run_that_another_process_holds_or_that_fails_does_not_stop_the_others(compare, study):
@@ -109,6 +127,9 @@ def test_a_run_that_another_process_holds_or_that_fails_does_not_stop_the_others
         ({"baseline": "plain"}, (), "Did you mean 'Plain'"),
         ({"methods": {"a b": {}, "A-B": {}}}, (), "would share a file's name"),
         ({"methods": {"a": {}, "b": {"method.encodr": "gru"}}}, (), "Method 'b': The recipe, method: there is no key"),
+        ({"methods": {False: {}}}, (), "Put it in quotes"),
+        ({"methods": {"a": {"method.name": "plain", "method.place_values": True}}}, (), "set method.name to places"),
+        ({"methods": {"a": {"method": {"name": "fone", "encoder": "gru"}}}}, (), "encoder has no effect on fone"),
         ({"longer": {"lengths": [3]}}, (), "trains on lengths up to 3"),
         ({"longer": {"lengths": [150]}}, (), "past NUPA's buckets"),
         ({"format_version": 2}, (), "reads versions up to 1"),
@@ -138,9 +159,9 @@ def test_an_unreadable_result_is_named_and_kept(content, message, compare):
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_a_built_in_study_gives_its_methods_the_same_data_and_budget(name):
-    study = load_study(name, [1])
+    study = load_study(name)
 
-    recipes = [trial.recipe for trial in study.trials({})]
+    recipes = [trial.recipe for trial in study.trials({}) if trial.seed == 1]
 
     assert len({recipe.method.model_dump_json() for recipe in recipes}) == len(study.methods) > 1
     assert len({recipe.model_dump_json(exclude={"method"}) for recipe in recipes}) == 1
