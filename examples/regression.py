@@ -29,7 +29,7 @@ RECIPE = {
             "num_attention_heads": 4,
             "num_key_value_heads": 4,
             "head_dim": 16,
-            "max_position_embeddings": 4096,
+            "max_position_embeddings": 2**20,  # no weights depend on it
         },
         "init": "ordered_digits",
         "max_vocab_size": 300,  # little more than single characters
@@ -77,11 +77,12 @@ def fit(texts, values, *, noise, steps, seed, recipe=RECIPE):
     """A target gets new `noise` each time that it is shown, which leaves no last digits to learn by heart."""
     rng = np.random.default_rng(seed)
     shown = batches(texts, steps, rng).flatten()
-    values = values[shown] + rng.normal(0, noise, len(shown))
-    if noise:
-        values = values.round(-math.floor(math.log10(noise))) + 0  # which leaves no "-0"
-    # 15 digits are all that a float holds: past them is noise, as in -4.593999999999999.
-    completions = [" " + np.format_float_positional(value, 15, fractional=False, trim="-") for value in values]
+    size = math.floor(math.log10(abs(values).max() or 1))
+    shift = 0 if -6 < size < 12 else size  # targets with many zeros are written in a unit of their own size
+    values = (values[shown] + rng.normal(0, noise, len(shown))) / 10.0**shift
+    # A float holds 15 digits: past those of the greatest target is noise, as in -4.593999999999999.
+    decimals = shift - max(size - 14, math.floor(math.log10(noise)) if noise else -math.inf)
+    completions = [" " + np.format_float_positional(value + 0, trim="-") for value in values.round(decimals)]  # no -0
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "rows.jsonl")
         rows = pd.DataFrame({"prompt": prompts(texts[shown]), "completion": completions})
@@ -90,7 +91,7 @@ def fit(texts, values, *, noise, steps, seed, recipe=RECIPE):
 
     def predict(texts):
         found = numvalue.predict_numbers(run.model, run.tokenizer, prompts(texts), samples=64)
-        return [np.mean([each.quantile(q) for q in np.linspace(0.1, 0.9, 17)]) for each in found]
+        return [10.0**shift * np.mean([each.quantile(q) for q in np.linspace(0.1, 0.9, 17)]) for each in found]
 
     return predict
 

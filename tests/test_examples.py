@@ -4,7 +4,9 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -74,9 +76,34 @@ def test_regression_predicts_and_keeps_the_test_rows(regression):
 
 
 @pytest.mark.parametrize(
+    ("values", "written", "unit"),
+    [
+        ([-4.593999999999999, -5.551115123125783e-17], {" -4.594", " 0"}, 1),
+        ([2.5e34, -3e33], {" 2.5", " -0.3"}, 1e34),
+        ([2.5e-34, 0], {" 2.5", " 0"}, 1e-34),
+    ],
+)
+def test_regression_writes_targets_of_any_size_in_few_digits(values, written, unit, monkeypatch):
+    shown = set()
+
+    def train(recipe, out, overrides):
+        shown.update(each.completion for each in numvalue.data.read(overrides["data.file"]))
+        return SimpleNamespace(model=None, tokenizer=None)
+
+    monkeypatch.setattr(numvalue, "train", train)
+    monkeypatch.setattr(numvalue, "predict_numbers", lambda *_, samples: [SimpleNamespace(quantile=lambda q: 2)])
+    fit = runpy.run_path(str(ROOT / "examples/regression.py"))["fit"]
+
+    predict = fit(np.array(["a", "b"]), np.array(values), noise=0, steps=1, seed=0)
+
+    assert shown == written and predict(["a"]) == pytest.approx([2 * unit], abs=0)
+
+
+@pytest.mark.parametrize(
     ("train", "test", "message"),
     [
         ("x,z\na,1\n", "x\na\n", "no header names the columns 'x' and 'y'"),
+        ("", "x\na\n", "train.csv is empty"),
         ("x,y\n", "x\na\n", "train.csv has no rows"),
         ("x,y\na,1\n", "x,z\na,1\n,2\n", "test.csv, line 3: 'x' is empty"),
         ("x,y\na,1\n\nb,nan\n", "x\na\n", "train.csv, line 4: the target 'nan' is not a number"),

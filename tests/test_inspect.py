@@ -79,3 +79,5 @@ def test_the_measures_are_those_of_free_running_generation(make_model, tokenizer
     )
     confidences = [step.softmax(1).max().item() for step in written.logits[1:]]
     assert found.written["confidence"][:3].tolist() == pytest.approx(confidences, abs=1e-5)
+    for respaced in (Example("it is so", "775"), Example("it is so ", "775"), Example("it is so ", " 775")):
+        assert measure(model, tokenizer, [respaced], batch_size=1).written["right"].tolist() == [1, 1, 0]

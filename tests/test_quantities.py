@@ -4,6 +4,7 @@ from decimal import Decimal
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -91,7 +92,7 @@ def test_the_mean_is_exact_where_no_value_is_rare_and_the_prompt_is_read_once(mo
 
 
 def test_a_stray_value_does_not_carry_off_the_mean():
-    found = NumberDistribution({Decimal(5): 0.5, Decimal(7): 0.5, Decimal("1e99"): 1e-9}, 256, 0, None)
+    found = NumberDistribution({Decimal(5): 0.5, Decimal(7): 0.5, Decimal("1e99"): 1e-9}, 256, [0], None)
 
     assert found.mean == pytest.approx(6) and found.quantile(1) == 1e99
 
@@ -101,6 +102,17 @@ def test_a_result_depends_on_its_prompt_and_seed_alone(model, tokenizer):
         return numvalue.predict_numbers(model, tokenizer, prompts, samples=8, seed=seed, min_mass=0)[-1].probabilities
 
     assert run([PROMPT]) == run(["it is", PROMPT]) != run([PROMPT], seed=1)
+
+
+def test_prompts_may_come_from_an_iterator_and_their_draws_are_independent(model, tokenizer):
+    fenced(model, tokenizer, ["7", "0"], longest=2)
+
+    a, b = numvalue.predict_numbers(model, tokenizer, iter([PROMPT, "12.5 + 8 ="]), samples=2000, seed=np.int64(1))
+
+    assert abs(np.corrcoef(a.samples, b.samples)[0, 1]) < 0.1
+    assert len(numvalue.complete(model, tokenizer, iter([PROMPT]), max_new_tokens=1)) == 1
+    with pytest.raises(NumValueError, match="Give one share"):
+        a.quantile([0.05, 0.95])
 
 
 @pytest.mark.parametrize("prompt", ["it is ", "it is 1"])
@@ -139,6 +151,8 @@ def test_numbers_past_the_budget_are_reported_and_not_cut(model, tokenizer, capl
     ("prompts", "options", "message"),
     [
         (PROMPT, {}, "list of prompts"),
+        (pd.DataFrame({"prompt": [PROMPT]}), {}, "not a table"),
+        ([PROMPT], {"min_mass": None}, "min_mass is None"),
         ([""], {}, r"prompts\[0\]: the prompt is empty"),
         ([PROMPT], {"samples": 0}, "samples is 0"),
         ([PROMPT], {"min_mass": 5}, "min_mass is 5"),

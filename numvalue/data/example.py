@@ -1,6 +1,6 @@
 """One prompt with its completion, as plain text or as a conversation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -70,11 +70,14 @@ def paired(prompt: str | Messages, completion: str | Messages, **details: Any) -
     return Example(prompt, completion, **details)  # type: ignore[arg-type]  # it checks them
 
 
-def asked(prompts: Sequence[str | Messages], caller: str) -> list[Example]:
+def asked(prompts: Iterable[str | Messages], caller: str) -> list[Example]:
     """Examples without completions, for the list of prompts that the function `caller` was given."""
-    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in prompts):
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):  # it would yield its keys
+        raise NumValueError(f"{caller} takes a list of prompts, not a table. Pass the column that holds them.")
+    listed = list(prompts)
+    if isinstance(prompts, str) or any(isinstance(prompt, Mapping) for prompt in listed):
         raise NumValueError(f"{caller} takes a list of prompts. Put the one prompt into a list.")
-    return [paired(prompt, "", origin=f"prompts[{index}]") for index, prompt in enumerate(prompts)]
+    return [paired(prompt, "", origin=f"prompts[{index}]") for index, prompt in enumerate(listed)]
 
 
 def as_chat(example: Example) -> Example:

@@ -36,7 +36,9 @@ def parse_table(text: str, path: Path, choices: Sequence[Sequence[str]], remedy:
     above, delimiter, header, names = next(headers, (0, "", [], ()))
     if not header:
         wanted = f"column{'s' * (len(choices[0]) > 1)} {' and '.join(map(repr, choices[0]))}"
-        first = shorten(lines[0].strip() if lines else "", 80)
+        if not text.strip():
+            raise MissingColumn(f"{path} is empty. Give it a header with the {wanted}, and rows.")
+        first = shorten(lines[0].strip(), 80)
         raise MissingColumn(f"{path}: no header names the {wanted}; line 1 is {first}. {remedy}")
     if "".join(lines[:above]).strip(f"{delimiter} \n"):
         logger.warning("%s: the header is on line %d. What stands above it is not read as data.", path, above + 1)

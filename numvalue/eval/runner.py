@@ -130,7 +130,8 @@ def complete(
     if max_new_tokens < 1:
         raise NumValueError(f"max_new_tokens is {max_new_tokens}. Ask for at least 1.")
     questions = Questions.of(asked(prompts, "complete"), tokenizer, model.config)
-    completions = _generate(model, tokenizer, questions, [max_new_tokens] * len(prompts), batch_size, progress=False)
+    budgets = [max_new_tokens] * len(questions.rows)
+    completions = _generate(model, tokenizer, questions, budgets, batch_size, progress=False)
     if cut := sum(not completion.finished for completion in completions):
         logger.warning("%d completion(s) reached max_new_tokens or the model's context, and end there.", cut)
     return [completion.text for completion in completions]

@@ -56,7 +56,7 @@ def select(
 def _of_tasks(examples: list[Example], tasks: str | Sequence[str]) -> list[Example]:
     present = {example.task for example in examples if example.task is not None}
     asked = tasks.split(",") if isinstance(tasks, str) else tasks
-    nupa = [name for name in asked if name not in present - set(TASKS)]
+    nupa = [name for name in asked if name not in present - set(TASKS)] if present & set(TASKS) else []
     names = {*asked, *(task.name for task in (select_tasks(nupa) if nupa else []))}
     if chosen := [example for example in examples if example.task in names]:
         return chosen

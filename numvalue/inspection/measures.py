@@ -1,6 +1,7 @@
 """The figures behind the pictures. Right and wrong always come from free-running generation."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -47,8 +48,9 @@ def measure(model: Any, tokenizer: Any, examples: Sequence[Example], batch_size:
         places += by_place(*texts)
         if last := "".join(part for at, part in enumerate(digit_parts(texts[0])) if at % 3 < 2)[-1:]:
             finals.append((bool(record["exact_match"]), int(last)))
+    references = [_respaced(each, record["generated"]) for each, record in zip(examples, predictions, strict=True)]
     with evaluating(model):
-        written, vectors = _along_references(model, tokenizer, examples, spelled, batch_size)
+        written, vectors = _along_references(model, tokenizer, references, spelled, batch_size)
         values, digits = _value_vectors(model), _digit_vectors(model, spelled)
     return Measures(
         values,
@@ -67,6 +69,14 @@ def by_place(reference: str, prediction: str) -> Iterator[tuple[int, bool]]:
             yield from ((place, written[::-1][place : place + 1] == digit) for place, digit in enumerate(true[::-1]))
         elif at % 3 == 1:
             yield from ((-1 - place, written[place : place + 1] == digit) for place, digit in enumerate(true))
+
+
+def _respaced(example: Example, generated: str) -> Example:
+    """With the spaces that the model put before its answer. Scoring ignores them, so they are no mistake."""
+    if example.turns:
+        return example
+    spaces = generated[: len(generated) - len(generated.lstrip(" "))]
+    return replace(example, prompt=example.prompt.rstrip(" "), completion=spaces + example.completion.lstrip(" "))
 
 
 def _value_vectors(model: Any) -> np.ndarray | None:

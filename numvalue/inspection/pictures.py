@@ -123,7 +123,7 @@ def _plane(axes: Axes, vectors: np.ndarray) -> np.ndarray:
 def _error_rates(axes: Axes, frame: pd.DataFrame, column: str) -> None:
     groups = frame.groupby(column)["right"]
     _shares(axes, groups.size().index, groups.size() - groups.sum(), groups.size())
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.grid(alpha=0.25)
 
 

@@ -17,13 +17,14 @@ from numvalue.quantities.search import Search
 
 logger = logging.getLogger(__name__)
 
+_Real = int | float | np.floating
 _NOTABLE = 0.01  # of a prompt's numbers
 
 
 class NumberDistribution:
     """The number after one prompt, given that the model writes one. `mass` is the probability that it does."""
 
-    def __init__(self, found: Mapping[Decimal, float], count: int, seed: int, problem: str | None) -> None:
+    def __init__(self, found: Mapping[Decimal, float], count: int, seed: Sequence[int], problem: str | None) -> None:
         self.mass = float(sum(found.values()))
         self._found, self._count, self._seed, self._problem = found, count, seed, problem
 
@@ -47,14 +48,14 @@ class NumberDistribution:
 
     @property
     def samples(self) -> list[float]:
-        """Independent draws."""
+        """Draws that are independent of each other, and of those for another prompt."""
         values, weights = self._arrays()
         return list(map(float, np.random.default_rng(self._seed).choice(values, self._count, p=weights)))
 
     def quantile(self, q: float) -> float:
         """The least value that has a share `q` of the probability at or below it."""
-        if not 0 <= q <= 1:
-            raise NumValueError(f"q is {q}. Give a share from 0 to 1, such as 0.95.")
+        if not (isinstance(q, _Real) and 0 <= q <= 1):
+            raise NumValueError(f"q is {q!r}. Give one share from 0 to 1, such as 0.95.")
         values, weights = self._arrays()
         return float(values[min(int(np.searchsorted(weights.cumsum(), q)), len(values) - 1)])
 
@@ -86,10 +87,10 @@ def predict_numbers(
     """
     examples = asked(prompts, "predict_numbers")
     for name, value, least in (("samples", samples, 1), ("max_new_tokens", max_new_tokens, 2), ("seed", seed, 0)):
-        if not isinstance(value, int) or value < least:
+        if not isinstance(value, int | np.integer) or value < least:
             raise NumValueError(f"{name} is {value!r}. Give a whole number, {least} or more.")
-    if not 0 <= min_mass <= 1:
-        raise NumValueError(f"min_mass is {min_mass}. Give a probability from 0 to 1.")
+    if not (isinstance(min_mass, _Real) and 0 <= min_mass <= 1):
+        raise NumValueError(f"min_mass is {min_mass!r}. Give a probability from 0 to 1.")
     refuse_rival(model.config, "give a number's distribution")
     check_limits(examples, model.config, completions=False)
     rows, context = encode(examples, tokenizer, model.config, end=False), context_length(model.config)
@@ -110,7 +111,7 @@ def predict_numbers(
                     f"{mass:.2g}. End the prompt right before the number, train on such prompts, or lower min_mass."
                 )
                 problems.append(problem)
-            results.append(NumberDistribution(found, samples, seed, problem))
+            results.append(NumberDistribution(found, samples, [seed, *row.prompt], problem))
     if cut:
         logger.warning(
             "For %d prompt(s), first %s, over 1%% of the numbers are too long, and are left out. "
