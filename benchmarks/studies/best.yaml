@@ -1,11 +1,13 @@
-# A plain step is cheaper, so plain tokens get more steps in the same time.
+# Each method gets the steps that fill about the same time.
 format_version: 1
-title: nupa-best against plain tokens, at equal time
+title: nupa-best against plain tokens and <num>, at equal time
 recipe: nupa-best
 methods:
   nupa-best: {}
   Plain: {method: {name: plain}, training.max_steps: 20000}
-  Place values: {method: {name: places}, training.max_steps: 19000}
+  Constant <num>, all places:
+    method: {encoder: constant, rec_weight: 0, place_values: true, emitted_places: true}
+    training.max_steps: 12000
 baseline: Plain
 seeds: [1]
 longer: {lengths: [8, 10, 14, 20, 40, 80], per_length: 2}

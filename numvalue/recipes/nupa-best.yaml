@@ -1,4 +1,4 @@
-# What helped most in short trials, for about an hour on a CPU. Plain tokens do as well in that time: see docs/results.md.
+# The best that we found for an hour on a CPU. Plain tokens are within noise of it: see docs/results.md.
 format_version: 1
 backbone:
   model_type: qwen3
@@ -13,11 +13,7 @@ backbone:
   init: ordered_digits
   attn_implementation: eager
 method:
-  name: numvalue
-  encoder: constant  # beside place values, the value at <num> did not help
-  rec_weight: 0
-  place_values: true
-  emitted_places: true
+  name: places  # without <num>, whose second pass costs more steps than it makes up for
 data:
   nupa:
     tasks: base
@@ -45,7 +41,7 @@ data:
       truediv_Fraction_Fraction_Fraction: 0.1
   length_pool: 16
 training:
-  max_steps: 12000
+  max_steps: 19000
   per_device_train_batch_size: 64
   muon:
     learning_rate: 0.01
