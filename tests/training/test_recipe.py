@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -21,12 +24,15 @@ def test_a_built_in_recipe_has_the_papers_method_and_builds(name, tmp_path):
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
 
 
-def test_nupa_best_is_one_model_with_all_places_for_all_tasks():
-    recipe = load_recipe("nupa-best", {"backbone.config.num_hidden_layers": 1})
+def test_nupa_best_builds_and_is_the_recipe_whose_result_is_reported():
+    recipe = load_recipe("nupa-best")
+    reported = json.loads((Path(__file__).parents[2] / "results/best/results/nupa-best-seed1.json").read_text())
 
     model, _ = build_model(recipe, lambda: ["1 + 1 = 2"])
 
-    assert model.config.place_values and model.config.emitted_places
+    assert round(sum(weight.numel() for weight in model.parameters()), -5) == 500_000
+    assert reported["settings"]["method.name"] == recipe.method.name == "places"
+    assert reported["settings"]["training.max_steps"] == recipe.training.arguments["max_steps"]
     assert (recipe.data.nupa.tasks, recipe.data.nupa.max_length) == ("base", 7)
 
 
