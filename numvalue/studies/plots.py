@@ -43,7 +43,7 @@ def draw(done: Mapping[str, Mapping[int, Result]], folder: Path, name: str) -> d
             figure.legend(plot(axes, frames), list(frames), loc="outside right upper", frameon=False)
             if trained and plot is _by_length:
                 axes.axvline(trained, color="gray", linestyle=":")
-                axes.text(trained, 1, " beyond the trained lengths", color="gray", va="top")
+                axes.text(trained, 1, " beyond the\n trained lengths", color="gray", va="top")
             axes.grid(alpha=0.25)
             files[what] = folder / f"{name}-{what.replace(' ', '-')}.png"
             figure.savefig(files[what], dpi=110, metadata={"Software": None})
