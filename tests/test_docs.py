@@ -1,9 +1,11 @@
+import json
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import numvalue
@@ -21,13 +23,24 @@ def blocks(page, language):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/losses.md", "docs/lora.md"])
-def test_a_pages_python_runs(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/lora.md"])
+def test_a_pages_python_learns_its_row_and_prints_the_answer(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
 
     exec("\n".join(blocks(page, "python")), {"__name__": "page"})
 
-    assert "12.5 + 7 =" in capsys.readouterr().out
+    assert "12.5 + 7 = 19.5" in capsys.readouterr().out.splitlines()
+
+
+@pytest.mark.hub
+def test_the_losses_pages_python_writes_the_expected_digit(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "page"}
+
+    exec("\n".join(blocks("docs/losses.md", "python")), names)
+
+    assert f"\n12.5 + 7 = {round(names['values'][0, -5].item())}" in capsys.readouterr().out
 
 
 @pytest.mark.hub
@@ -103,8 +116,25 @@ def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
         toy = TOY_SIZE.get(command[0], "").split()
         if "data.file=my.csv" in command or "--resume" in command:
             toy = ["--max-steps", "2"]
-        printed = cli(*command, *toy)
-        assert printed.out or printed.err
+        check_result(command, cli(*command, *toy))
+
+
+def check_result(command, printed):
+    """What a command printed agrees with what it saved, or with the function behind it."""
+    if command[0] in ("train", "eval"):
+        folder = Path(printed.err.split()[-1])
+        rights = [json.loads(line)["exact_match"] for line in (folder / "predictions.jsonl").read_text().splitlines()]
+        assert f"exact_match {sum(rights) / len(rights):.3f}" in printed.out and f"{len(rights)} items" in printed.out
+        assert command[0] == "eval" or numvalue.load(folder)
+    elif command[0] == "generate":
+        assert printed.out == numvalue.complete(*numvalue.load(command[1]), command[2:3])[0].strip() + "\n"
+    elif command[0] == "compare":
+        page = Path(printed.err.split()[-1]).read_text(encoding="utf-8")
+        assert printed.out.strip() in page and re.search(r"^\| GRU \|.* 0\.\d{3}", page, re.MULTILINE)
+    elif command[0] == "inspect":
+        assert {Path(line).read_bytes()[1:4] for line in printed.out.splitlines()} == {b"PNG"}
+    else:
+        assert f"Wrote {len(numvalue.data.read(command[command.index('--out') + 1]))} items" in printed.err
 
 
 @pytest.mark.parametrize("page", PAGES)

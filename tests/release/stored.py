@@ -1,15 +1,19 @@
 """Tiny files of each stored format, and what they give. Once released, a folder of them is never written again.
 
-For a new format version: python tests/release/stored.py tests/release/version-N
+For a new format, add a function to `WRITERS`, and run: python tests/release/stored.py tests/release/FOLDER
 """
 
 import json
 import os
 import shutil
+import signal
 import sys
+from contextlib import chdir, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import numvalue
 
@@ -38,11 +42,20 @@ methods:
 seeds: [1]
 longer: {lengths: [4], per_length: 2}
 """
-MODELS = ("run", "plain", "reversed", "fone", "adapter")
+RIVAL_TEXTS = {
+    "places": ("mp3 is -1,250.00 or 6e23, so", " 19.5"),
+    "abacus": ("21.5 + 7 =", " 91.5"),
+    **dict.fromkeys(("xval", "bittokens"), ["so [NUM]<x4><x0><x2><x9>" + "<x0>" * 12] * 2),
+}
 
 
 def outputs(name):
-    """Of the folder `name` in the current one."""
+    """Of the folder `name` in the current one. An unfinished run is resumed first."""
+    if name.startswith("unfinished"):
+        numvalue.train(out=name, resume=True)
+        log = map(json.loads, Path(name, "log.jsonl").read_text(encoding="utf-8").splitlines())
+        losses = [entry[key] for entry in log for key in ("loss", "eval_loss") if key in entry]
+        return {"figures": losses + [weight.std().item() for weight in numvalue.load(name)[0].parameters()]}
     model, tokenizer = numvalue.load(name)
     found = {
         "ids": tokenizer(PROMPTS)["input_ids"],
@@ -52,6 +65,10 @@ def outputs(name):
         if name == "fone":
             ids = torch.tensor([tokenizer.encode("so [NUM]<x5><x2><x1><x0><x0>") * 2])
             return {**found, "figures": [model(ids, torch.ones_like(ids), labels=ids)["loss"].item()]}
+        if name in RIVAL_TEXTS:
+            prompt, answer = map(tokenizer.encode, RIVAL_TEXTS[name])
+            ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
+            return {**found, "figures": [model(ids, torch.ones_like(ids), labels=labels)["loss"].item()]}
         figures = model(input_ids=torch.tensor(found["ids"][:1])).logits[0, -1, :4].tolist()
     return {
         **found,
@@ -59,26 +76,63 @@ def outputs(name):
     }
 
 
-def write(folder):
+def write_first():
     from numvalue.cli import app
 
-    folder.mkdir()
-    os.chdir(folder)
     numvalue.train(RECIPE, out="run")
     Path("study.yaml").write_text(STUDY, encoding="utf-8")
     app(["compare", "study.yaml", "--out", "."], standalone_mode=False)
-    for name in MODELS[1:4]:
+    for name in ("plain", "reversed", "fone"):
         os.rename(f"runs/{name}-seed1", name)
     shutil.rmtree("runs")
     for picture in Path().glob("*.png"):
         picture.unlink()
     adapted = {"backbone": {"name": "plain"}, "method": {"encoder": "gru", "encoder_size": 4}, "lora": {"r": 2}}
     numvalue.train({**RECIPE, **adapted}, out="adapter")
-    for file in Path("adapter").glob("*adapter*.json"):  # an adapter names a local backbone by its full path
-        file.write_text(file.read_text(encoding="utf-8").replace(f"{Path.cwd()}/", ""), encoding="utf-8")
-    lines = (f"{json.dumps(name)}: {json.dumps(outputs(name))}" for name in MODELS)
+
+
+def write_rivals_and_unfinished_runs():
+    skilled = {"backbone.config.hidden_size": 16, "backbone.init": "ordered_digits", "eval.per_length": 10}
+    skilled["training"] = {"max_steps": 400, "per_device_train_batch_size": 32, "learning_rate": 0.01, "muon": {}}
+    skilled["training"].update(logging_steps=200, eval_steps=400, save_strategy="no")
+    numvalue.train(RECIPE, out="run", overrides=skilled)
+    numvalue.train(RECIPE, out="places", overrides={**skilled, "method": {"name": "places"}})
+    for name in ("abacus", "xval", "bittokens"):
+        numvalue.train(RECIPE, out=name, overrides={"method": {"name": name}})
+
+    short = {"max_steps": 8, "learning_rate": 0.03, "logging_steps": 1, "eval_steps": 4, "save_steps": 4}
+    interrupt("unfinished", {"training": {**short, "muon": {}}})
+    # The worst checkpoint counts as the best, so that the resumed run ends by loading the stored one.
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    ignored = {"method.losses": None, "method.warmup_steps": 6}  # with the other options of attach
+    interrupt("unfinished-places", {"training": {**short, **best}, "method.name": "places", **ignored})
+
+
+def interrupt(name, overrides):
+    """A run that a signal stops after its fourth step."""
+
+    def count(optimizer, *_):
+        if any(state["step"] == 4 for state in optimizer.state.values()):
+            signal.raise_signal(signal.SIGTERM)
+
+    with register_optimizer_step_post_hook(count), suppress(KeyboardInterrupt):
+        numvalue.train(RECIPE, out=name, overrides=overrides)
+
+
+WRITERS = {"version-1": write_first, "version-1b": write_rivals_and_unfinished_runs}
+
+
+def write(folder):
+    folder.mkdir()
+    os.chdir(folder)
+    WRITERS[folder.name]()
+    for file in Path().glob("*/*adapter*.json"):  # an adapter names a local backbone by its full path
+        file.write_text(file.read_text(encoding="utf-8").replace(f"{folder}/", ""), encoding="utf-8")
+    with TemporaryDirectory() as scratch, chdir(shutil.copytree(folder, f"{scratch}/copy")):
+        names = sorted(path.parent.name for path in Path().glob("*/recipe.yaml"))
+        lines = [f"{json.dumps(name)}: {json.dumps(outputs(name))}" for name in names]
     Path("outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    write(Path(sys.argv[1]).absolute())

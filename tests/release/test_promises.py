@@ -12,11 +12,14 @@ from numvalue.cli import app
 
 HERE = Path(__file__).parent
 stored = runpy.run_path(str(HERE / "stored.py"))
+VERSIONS = sorted(path.name for path in HERE.glob("version-*"))
+OUTPUTS = {version: json.loads((HERE / version / "outputs.json").read_text()) for version in VERSIONS}
 
 
-@pytest.fixture(params=sorted(path.name for path in HERE.glob("version-*")))
+@pytest.fixture(params=VERSIONS)
 def version(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / request.param, tmp_path / "files"))
+    return request.param
 
 
 def test_the_public_surface_is_the_recorded_one():
@@ -27,18 +30,26 @@ def test_the_public_surface_is_the_recorded_one():
     assert not now - recorded, "If these are meant to last, document them and run tests/release/surface.py."
 
 
-@pytest.mark.parametrize("name", stored["MODELS"])
-def test_a_stored_model_gives_its_recorded_outputs(version, name):
-    recorded, now = json.loads(Path("outputs.json").read_text())[name], stored["outputs"](name)
+@pytest.mark.parametrize(
+    ("version", "name"), [(version, name) for version in VERSIONS for name in OUTPUTS[version]], indirect=["version"]
+)
+def test_a_stored_model_or_unfinished_run_gives_its_recorded_outputs(version, name):
+    recorded, now = OUTPUTS[version][name], stored["outputs"](name)
 
     assert now == {**recorded, "figures": pytest.approx(recorded["figures"], abs=1e-3)}
 
 
-def test_a_stored_runs_results_are_those_of_its_predictions(version):
-    results = numvalue.evaluate(*numvalue.load("run"), "run/predictions.jsonl")
+@pytest.mark.parametrize(
+    ("version", "name", "least"),
+    [("version-1", "run", 0), ("version-1b", "run", 0.5), ("version-1b", "places", 0.5)],
+    indirect=["version"],
+)
+def test_a_stored_runs_results_are_those_of_its_predictions(version, name, least):
+    results = numvalue.evaluate(*numvalue.load(name), f"{name}/predictions.jsonl")
 
-    assert results["predictions"] == list(map(json.loads, Path("run/predictions.jsonl").read_text().splitlines()))
-    recorded = json.loads(Path("run/results.json").read_text())
+    assert results["exact_match"] >= least
+    assert results["predictions"] == list(map(json.loads, Path(name, "predictions.jsonl").read_text().splitlines()))
+    recorded = json.loads(Path(name, "results.json").read_text())
     assert recorded.keys() - results.keys() == {"seen_in_training"}
     assert all(results[key] == recorded[key] for key in ("exact_match", "digit_match", "dlength", "by_task"))
 
@@ -49,6 +60,7 @@ def test_a_stored_recipe_trains(version):
     assert run.model.config.place_values and run.tokenizer.get_vocab() == numvalue.load("run")[1].get_vocab()
 
 
+@pytest.mark.parametrize("version", ["version-1"], indirect=True)
 def test_a_stored_study_gives_its_page_without_training(version):
     recorded = Path("study.md").read_text(encoding="utf-8")
 

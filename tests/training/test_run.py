@@ -3,6 +3,7 @@ import shutil
 from itertools import islice
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -203,7 +204,14 @@ def test_a_run_can_be_scored_on_the_validation_split(tiny_recipe, tmp_path):
 
 def test_bf16_needs_no_other_setting_on_a_cpu(tiny_recipe, tmp_path):
     del tiny_recipe["training"]["use_cpu"]
+    dtypes = set()
 
-    run = numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"training.bf16": True})
+    def note(module, args, output):
+        if isinstance(module, torch.nn.Linear) and module.training and output.requires_grad:
+            dtypes.add(output.dtype)
 
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        run = numvalue.train(tiny_recipe, out=tmp_path / "run", overrides={"training.bf16": True})
+
+    assert dtypes == {torch.bfloat16}
     assert log(run.folder)[-1]["step"] == 6
