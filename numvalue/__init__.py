@@ -7,23 +7,26 @@ from typing import TYPE_CHECKING, Any
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from numvalue import data, losses, memorisation
-from numvalue.attach import attach, load
+from numvalue.attach import attach
 from numvalue.baselines.model import RivalConfig, RivalForCausalLM
 from numvalue.errors import NumValueError
-from numvalue.lora import lora_config
+from numvalue.loading import load
+from numvalue.lora.config import lora_config
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import register_encoder
+from numvalue.modeling.heads import register_head
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import NumberDigits
+from numvalue.modeling.warmup import warm_up
 from numvalue.numerals import Number, find_numbers
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.vocabulary import build_tokenizer
-from numvalue.warmup import warm_up
 
 if TYPE_CHECKING:
-    from numvalue.eval.runner import complete, evaluate
-    from numvalue.quantities.predict import NumberDistribution, predict_numbers
-    from numvalue.scoring import perplexity, score
+    from numvalue.eval.runner import evaluate
+    from numvalue.inference.complete import complete
+    from numvalue.inference.distribution import NumberDistribution, predict_numbers
+    from numvalue.inference.scoring import perplexity, score
     from numvalue.training.run import train
 
 __version__ = version("numvalue")
@@ -47,6 +50,7 @@ __all__ = [
     "perplexity",
     "predict_numbers",
     "register_encoder",
+    "register_head",
     "score",
     "split_digits",
     "train",
@@ -59,12 +63,12 @@ for _config, _model in ((NumValueConfig, NumValueForCausalLM), (RivalConfig, Riv
 
 # Imported on first use: loading a checkpoint needs none of them.
 _LAZY = {
-    "NumberDistribution": "quantities.predict",
-    "complete": "eval.runner",
+    "NumberDistribution": "inference.distribution",
+    "complete": "inference.complete",
     "evaluate": "eval.runner",
-    "perplexity": "scoring",
-    "predict_numbers": "quantities.predict",
-    "score": "scoring",
+    "perplexity": "inference.scoring",
+    "predict_numbers": "inference.distribution",
+    "score": "inference.scoring",
     "train": "training.run",
 }
 

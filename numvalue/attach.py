@@ -1,60 +1,28 @@
-"""`attach` and `load`: where tokenizer and model meet."""
+"""`attach`: where a tokenizer and a backbone become a numvalue model."""
 
-import inspect
 import logging
 import os
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import (
-    BitsAndBytesConfig,
-    GenerationConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-    PreTrainedTokenizerFast,
-)
-from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
+from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from numvalue.adapters.record import RECORD_FILE, Record, load_backbone, note_weights
 from numvalue.baselines.table import refuse_rival
 from numvalue.errors import NumValueError
-from numvalue.lora import import_peft, with_adapter
 from numvalue.losses.composite import Composite, CrossEntropy, Losses
 from numvalue.modeling import start
-from numvalue.modeling.adapters import origin
-from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.configuration import Heads, NumValueConfig, saved_options
 from numvalue.modeling.encoders import encoder_class
+from numvalue.modeling.heads import head_settings
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import NUM_TOKEN
-from numvalue.pretrained import (
-    find_file,
-    hub_options,
-    load_model,
-    load_tokenizer,
-    loading,
-    refuse_adapted,
-    refuse_adapter,
-)
+from numvalue.pretrained import load_model, load_tokenizer, note_weights, origin, refuse_adapted, refuse_adapter
 from numvalue.tokenization import digits
-from numvalue.tokenization.tokenizer import add_number_rule
+from numvalue.tokenization.tokenizer import add_number_rule, without_number_rule
 
 logger = logging.getLogger(__name__)
 
-# These decide which weights a model has.
-_FIXED_OPTIONS = (
-    "encoder",
-    "encoder_size",
-    "encoder_options",
-    "encoder_scale",
-    "place_values",
-    "emitted_places",
-    "gentle_start",
-    "split_digits",
-    "max_integer_digits",
-    "max_fraction_digits",
-)
 # peft and Trainer look for these on the outermost model.
 _PLACEMENT = (
     "hf_device_map",
@@ -74,8 +42,10 @@ def attach(
     encoder_size: int = 128,
     encoder_options: dict[str, Any] | None = None,
     encoder_scale: float = 1.0,
+    num_token: bool = True,
     place_values: bool = False,
     emitted_places: bool = False,
+    heads: Heads | None = None,
     gentle_start: bool | None = None,
     emb_weight: float = 1.0,
     proj_weight: float = 1.0,
@@ -95,28 +65,8 @@ def attach(
     `backbone` is a model, or a folder or hub id that is loaded with `load_options` (`dtype`, `revision`, ...).
     A model is wrapped, not copied, and its vocabulary grows by `<num>`. `tokenizer` is left as it was.
     """
-    options: dict[str, Any] = {
-        "encoder": encoder,
-        "encoder_size": encoder_size,
-        "encoder_options": encoder_options,
-        "encoder_scale": encoder_scale,
-        "place_values": place_values,
-        "emitted_places": emitted_places,
-        "emb_weight": emb_weight,
-        "proj_weight": proj_weight,
-        "rec_weight": rec_weight,
-        "losses": losses,
-        "cross_entropy": cross_entropy,
-        "second_pass": second_pass,
-        "max_digits": max_digits,
-        "max_integer_digits": max_integer_digits,
-        "max_fraction_digits": max_fraction_digits,
-        "overflow": overflow,
-    }
-    # Bad options are refused before anything is loaded or changed.
-    encoder_class(NumValueConfig(**options))
-    if not isinstance(gentle_start, bool | None):
-        raise NumValueError(f"gentle_start is {gentle_start!r}. Give True or False.")
+    options = saved_options(locals())
+    check_options(options)  # before anything is loaded or changed
     objective = Composite(losses, cross_entropy)
     if isinstance(backbone, str | os.PathLike):
         refuse_adapter(backbone, **load_options)
@@ -129,24 +79,18 @@ def attach(
     elif tokenizer is None:
         raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
     refuse_adapted(backbone)
-    _check_quantisation(backbone)
-    _check_offloading(backbone)
-    _check_backbone(backbone, tokenizer)
+    _check_backbone(backbone, tokenizer, num_token)
 
-    tokenizer, spellings = add_number_rule(digits.split_digits(tokenizer) if split_digits else tokenizer)
+    tokenizer = digits.split_digits(tokenizer) if split_digits else tokenizer
+    tokenizer, spellings = (add_number_rule if num_token else without_number_rule)(tokenizer)
     if objective.choices:
         objective.use(tokenizer)
-    num_token_id = tokenizer.convert_tokens_to_ids(NUM_TOKEN)
-    measured = start.make_room(backbone, num_token_id, _openers(tokenizer, num_token_id))
+    num = tokenizer.convert_tokens_to_ids(NUM_TOKEN) if num_token else -1
+    sizes = start.make_room(backbone, *((num, _openers(tokenizer, num)) if num_token else (len(tokenizer), [])))
     table = spelling_table(spellings)
-    config = NumValueConfig(
-        text_config=backbone.config,
-        num_token_id=num_token_id,
-        spelling_shape=table.shape,
-        **measured,
-        **options,
-    )
-    model = _wrap(backbone, config, table, tokenizer)
+    sizes.update(num_token_id=num, spelling_shape=table.shape)
+    config = NumValueConfig(text_config=backbone.config, **sizes, **options)
+    model = wrap(backbone, config, table, tokenizer)
     if backbone.name_or_path if gentle_start is None else gentle_start:
         start.start_gently(model, tokenizer.encode("about about", add_special_tokens=False)[-1])
     ends = model.generation_config.eos_token_id
@@ -161,77 +105,14 @@ def attach(
     return model, tokenizer
 
 
-def load(
-    source: str | os.PathLike[str], *, backbone: PreTrainedModel | str | os.PathLike[str] | None = None, **options: Any
-) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """The model and the tokenizer of a checkpoint, a run folder, a LoRA adapter or a hub id. Plain models load too.
-
-    `options` (`dtype`, `device_map`, `revision`, `token`, ...) go to `from_pretrained`. An adapter gives a
-    `peft.PeftModel` over the backbone that it names, or over `backbone`. `revision` is always that of `source`.
-    """
-    if fixed := [name for name in _FIXED_OPTIONS if name in options]:
-        raise NumValueError(f"load cannot change {', '.join(fixed)}: the saved weights depend on it. Set it in attach.")
-    Composite(options.get("losses"), options.get("cross_entropy"))  # a mistyped name would pass for a stored one
-    if adapter := find_file(source, ADAPTER_CONFIG_NAME, **options):
-        model, tokenizer = _load_adapter(source, adapter, backbone, options)
-    elif backbone is not None:
-        raise NumValueError(f"backbone= is for adapters, and {source} has no {ADAPTER_CONFIG_NAME}. Leave it out.")
-    else:
-        model, tokenizer = load_model(source, **options), load_tokenizer(source, **options)
-        origin(model).tokenizer = tokenizer
-        note_weights(model)
-    if isinstance(model.config, NumValueConfig) and model.config.num_token_id not in tokenizer.encode("1"):
-        raise NumValueError(
-            f"The tokenizer in {source} does not write {NUM_TOKEN}, so the model would see no values. "
-            "Save the tokenizer that attach returned, without adding that token again."
-        )
-    return model, tokenizer
+def check_options(options: dict[str, Any]) -> None:
+    """Refuse what no backbone could take: a bad value, or an encoder or a head that is not registered."""
+    config = NumValueConfig(**options)
+    encoder_class(config)
+    head_settings(config)
 
 
-def _load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    peft, hub = import_peft(), hub_options(options)
-    if not find_file(source, ADAPTER_SAFE_WEIGHTS_NAME, **hub):
-        raise NumValueError(f"{source} has no {ADAPTER_SAFE_WEIGHTS_NAME}. Save the adapter again, as safetensors.")
-    if path := find_file(source, RECORD_FILE, **hub):
-        record = Record.read(path)
-    else:  # not from lora_config
-        with loading("model", source):
-            plain = peft.PeftConfig.from_pretrained(str(config_file.parent))
-        record = Record(backbone=plain.base_model_name_or_path, revision=plain.revision)
-
-    ours = {name: options[name] for name in inspect.signature(NumValueConfig).parameters if name in options}
-    others = {name: value for name, value in options.items() if name not in (*ours, "revision", "subfolder")}
-    model = load_backbone(source, record, given, others, {} if record.attached else ours)
-    if (
-        not path
-        and "num_projection" in (getattr(plain, "modules_to_save", None) or ())
-        and not hasattr(model, "num_projection")
-    ):
-        raise NumValueError(
-            f"{source} lacks {RECORD_FILE}. Restore it, or attach as in training and pass that model as backbone=."
-        )
-    if find_file(source, "tokenizer_config.json", **hub):
-        tokenizer = load_tokenizer(source, alone=True, **options)
-    elif record.attached:
-        raise NumValueError(f"{source} has lost its tokenizer. Save there the one that attach returned.")
-    else:
-        tokenizer = load_tokenizer(model.name_or_path, **others, revision=origin(model).revision)
-    if record.attached:
-        grown = attach(model, tokenizer)[0]  # for the new row and the spellings. The adapter keeps its own config.
-        stored = {**record.attached, **ours, "spelling_shape": grown.spellings.shape}
-        config = NumValueConfig(**stored, text_config=model.config)
-        if record.num_bias is not None:
-            model.get_output_embeddings().bias.data[config.num_token_id] = record.num_bias
-        model = _wrap(model, config, grown.spellings, tokenizer)
-    if record.generation_config is not None:
-        model.generation_config = GenerationConfig.from_dict(record.generation_config)
-    origin(model).tokenizer = tokenizer
-    return with_adapter(model, config_file.parent, record if path else None), tokenizer
-
-
-def _wrap(
-    backbone: PreTrainedModel, config: NumValueConfig, table: torch.Tensor, tokenizer: Any
-) -> NumValueForCausalLM:
+def wrap(backbone: PreTrainedModel, config: NumValueConfig, table: torch.Tensor, tokenizer: Any) -> NumValueForCausalLM:
     model = NumValueForCausalLM(config, backbone)
     model.spellings.copy_(table)
     note_weights(backbone)
@@ -242,34 +123,28 @@ def _wrap(
     return model
 
 
-def _check_quantisation(backbone: Any) -> None:
+def _check_placement(backbone: Any) -> None:
+    """Refuse a quantiser or a `device_map` that keeps `<num>` out."""
     quantizer = getattr(backbone, "hf_quantizer", None)
-    if quantizer is None:
-        return
-    if not isinstance(quantizer.quantization_config, BitsAndBytesConfig):
+    ends = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
+    if quantizer is not None and not isinstance(quantizer.quantization_config, BitsAndBytesConfig):
         raise NumValueError(
             f"The backbone is quantised by {type(quantizer).__name__}, but numvalue trains only over bitsandbytes. "
             "Load it unquantised, or with a BitsAndBytesConfig."
         )
-    if type(backbone.get_output_embeddings()) is not torch.nn.Linear:
+    if quantizer is not None and type(ends[1]) is not torch.nn.Linear:
         raise NumValueError(
             f"The backbone's output layer is quantised, so it cannot get a row for {NUM_TOKEN}. "
             "Name that layer in llm_int8_skip_modules, such as ['lm_head']."
         )
-
-
-def _check_offloading(backbone: Any) -> None:
-    if getattr(backbone, "hf_device_map", None) is None:
-        return
-    layers = (backbone.get_input_embeddings(), backbone.get_output_embeddings())
-    if any(layer is not None and layer.weight.is_meta for layer in layers):
+    if getattr(backbone, "hf_device_map", None) is not None and any(layer.weight.is_meta for layer in ends):
         raise NumValueError(
             f"This device_map offloads the embeddings or the output layer, so they cannot get a row for {NUM_TOKEN}. "
             "Keep both on the device."
         )
 
 
-def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, adds_num: bool) -> None:
     if isinstance(backbone, NumValueForCausalLM):
         raise NumValueError("This model has numvalue attached already. Use it as it is, or open it with load.")
     if (
@@ -280,8 +155,9 @@ def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBas
     ):
         raise NumValueError(f"{type(backbone).__name__} is not a causal LM. Load it with AutoModelForCausalLM.")
     refuse_rival(backbone.config, "be a backbone")
+    _check_placement(backbone)
     rows = len(backbone.get_input_embeddings().weight)
-    needed = sum(token != NUM_TOKEN for token in tokenizer.get_vocab())
+    needed = sum(token != NUM_TOKEN or not adds_num for token in tokenizer.get_vocab())
     if needed > rows:
         raise NumValueError(
             f"The tokenizer has {needed} tokens, but the backbone embeds {rows}. "

@@ -1,11 +1,21 @@
 """The error that a user's mistake raises."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class NumValueError(ValueError):
     """Input that numvalue refuses. The message names the cause and the way out."""
+
+
+@contextmanager
+def explaining(before: str, after: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Turn an error of one of these `kinds` into ours, with its message on one line between `before` and `after`."""
+    try:
+        yield
+    except kinds as error:
+        raise NumValueError(f"{before} {' '.join(str(error).split())[:1000].rstrip('.')}. {after}".strip()) from error
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from numvalue.errors import NumValueError
+from numvalue.errors import NumValueError, check_version
 
 PARTIAL = ".partial-"  #: starts the name of what is being written or deleted. Only a kill leaves one behind.
 
@@ -78,3 +78,15 @@ def writing(path: Path) -> Iterator[TextIO]:
 def write_json(path: Path, content: Any) -> None:
     with writing(path) as file:
         file.write(json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path, version: int, remedy: str) -> dict[str, Any]:
+    """One of our own files, whose format this release knows up to `version`."""
+    try:
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        found = content["format_version"]
+    except (FileNotFoundError, ValueError, TypeError, KeyError):
+        state = "damaged" if path.exists() else "missing"
+        raise NumValueError(f"{path} is {state}. Restore it, or {remedy}.") from None
+    check_version(f"{path}: format_version", found, version)
+    return content

@@ -40,6 +40,8 @@ _ITEM = re.compile(f"{SKIPPED}|(?P<number>{NUMBER})")
 MARKER, STOP = b"#", b"|"
 #: A `<num>` in that spelling, with the number that follows it, if one does.
 MARKED_NUMBER = re.compile(MARKER + f"(?: ?{NUMBER})?".encode())
+#: A number in that spelling, for a model without `<num>`. It also finds the digits of a name, as in `mp3`.
+BARE_NUMBER = re.compile(NUMBER.encode())
 # No number holds more than five bytes in a row that are not digits (" −.").
 _MARKS = b"[" + re.escape(f" .,eE+{MINUS_SIGNS}".encode()) + b"]{0,5}"
 _READABLE = re.compile(b"(?:%b[0-9])*%b" % (_MARKS, _MARKS))
@@ -85,7 +87,7 @@ def find_numbers(text: str) -> list[Number]:
 
 
 def marked_numeral(match: re.Match[bytes]) -> Numeral | None:
-    """The value in a match of `MARKED_NUMBER`, or None for a `<num>` that no number follows."""
+    """The value in a match of `MARKED_NUMBER` or `BARE_NUMBER`, or None for a `<num>` that no number follows."""
     sign, whole, fraction, exponent_sign, exponent = match.groups(b"")
     if not (whole or fraction):
         return None

@@ -1,30 +1,66 @@
-"""`from_pretrained`, with no remote code unless it is asked for, and one message for each failure."""
+"""`from_pretrained`, with no remote code unless it is asked for, one message for each failure, and a model's origin."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from safetensors import SafetensorError
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.adapters import origin
+from numvalue.migrations import OLD_PLACES_KEYS, is_old_places, upgraded_config
+from numvalue.modeling.model import NumValueForCausalLM
 
 Source = str | os.PathLike[str]
 
 #: A folder that has one of these holds a model: a checkpoint or an adapter.
 MODEL_MARKS = (CONFIG_NAME, ADAPTER_CONFIG_NAME)
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_SAMPLED_MATRICES, _SAMPLED_VALUES = 16, 8
+
+
+class Origin:
+    """What `attach` or `load` knew, and a model does not keep. An adapter is saved with it."""
+
+    def __init__(self, revision: str | None = None, tokenizer: Any = None) -> None:
+        self.revision, self.tokenizer = revision, tokenizer
+        self.sample: dict[str, list[float]] = {}  #: of its weights, as they were then
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def origin(model: nn.Module) -> Origin:
+    known: Origin = vars(model).setdefault("_numvalue_origin", Origin())
+    return known
+
+
+def note_weights(model: nn.Module) -> None:
+    """So that an adapter can tell when they have been trained or merged into since."""
+    origin(model).sample = origin(model).sample or sample_weights(model)
+
+
+def sample_weights(model: nn.Module) -> dict[str, list[float]]:
+    """The first values of some matrices. Our own parts are left out, since an adapter has its own."""
+    parts = tuple(f"{name}." for name in model.parts()) if isinstance(model, NumValueForCausalLM) else ()
+    matrices = [
+        (name, values)
+        for name, weight in model.named_parameters()
+        if weight.ndim == 2 and not name.startswith(parts) and (values := first_values(weight))
+    ]
+    return dict(matrices[:: len(matrices) // _SAMPLED_MATRICES + 1])
+
+
+def first_values(weight: Tensor) -> list[float] | None:
+    """None where the values cannot be read: quantised, sharded or offloaded."""
+    if type(weight) is not nn.Parameter or not weight.is_floating_point() or weight.is_meta:
+        return None
+    return weight.detach()[0, :_SAMPLED_VALUES].float().tolist()
 
 
 def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,10 +70,16 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def load_model(source: Source, **options: Any) -> PreTrainedModel:
     with loading("model", source):
+        config_file = find_file(source, CONFIG_NAME, **options)
+        if old := is_old_places(config_file):
+            config = options.pop("config", None) or load_config(source, **options)
+            config.update({name: options.pop(name) for name in vars(config).keys() & options.keys() - {"dtype"}})
+            options.update(config=config, key_mapping=OLD_PLACES_KEYS)
         model = AutoModelForCausalLM.from_pretrained(source, **{"trust_remote_code": False, **options})
+    if old:
+        model._weight_conversions = None  # or else save_pretrained would bring the old keys back
     if not Path(source).is_dir():  # the hub's cache names each folder after its commit
-        config = find_file(source, CONFIG_NAME, **{**options, "local_files_only": True, "force_download": False})
-        commits = [folder.name for folder in config.parents if folder.parent.name == "snapshots"] if config else []
+        commits = [each.name for each in config_file.parents if each.parent.name == "snapshots"] if config_file else []
         origin(model).revision = commits[0] if commits else options.get("revision")
     return model
 
@@ -45,7 +87,7 @@ def load_model(source: Source, **options: Any) -> PreTrainedModel:
 def load_config(source: Source, **options: Any) -> PreTrainedConfig:
     trust = options.get("trust_remote_code", False)
     with loading("model", source):
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust, **hub_options(options))
+        return upgraded_config(AutoConfig.from_pretrained(source, trust_remote_code=trust, **hub_options(options)))
 
 
 def load_tokenizer(source: Source, *, alone: bool = False, **options: Any) -> PreTrainedTokenizerBase:

@@ -29,6 +29,22 @@ TINY = {
 }
 
 
+@numvalue.register_head("size")
+class Size(torch.nn.Module):
+    """A head for tests: the coming number's signed logarithm, with a weight that only its loss uses."""
+
+    def __init__(self, config, width=4):
+        super().__init__()
+        self.network = torch.nn.Sequential(torch.nn.Linear(config.state_size, width), torch.nn.Linear(width, 1))
+        self.noise = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, states):
+        return self.network(states).view(len(states), -1)
+
+    def loss(self, prediction, numbers):
+        return (prediction[:, 0] - numbers.value.asinh()).square() / self.noise.exp() + self.noise
+
+
 @pytest.fixture(scope="session")
 def base_tokenizer():
     return numvalue.build_tokenizer(["12 + 7 = 19", "it is 3 and 4"] * 10)

@@ -126,9 +126,9 @@ def test_a_model_without_its_token_table_says_so(make_model, encode):
 def test_a_newer_format_is_refused_by_name(saved, key):
     config = json.loads((saved / "config.json").read_text())
     assert config[key] == 1
-    (saved / "config.json").write_text(json.dumps({**config, key: 2}))
+    (saved / "config.json").write_text(json.dumps({**config, key: 3}))
 
-    with pytest.raises(NumValueError, match=f"{key} is 2"):
+    with pytest.raises(NumValueError, match=f"{key} is 3"):
         numvalue.load(saved)
 
 

@@ -1,4 +1,4 @@
-"""The trials' plugin patches the model, so it runs in a process of its own."""
+"""The trials' plugins register classes, and one patches the model, so they run in a process of their own."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from numvalue.studies.study import load_study
 from numvalue.training.models import build_model
 
 sys.path.insert(0, sys.argv[1])
-import ideas
+import ideas, place_offsets
 
 trials = load_study(f"{sys.argv[1]}/studies/ideas.yaml").trials({"backbone.init": "default"})
 for trial in trials[4:7]:
@@ -36,10 +36,14 @@ for trial in trials[4:7]:
     )
     torch.testing.assert_close(torch.stack(written.logits, 1), short.logits[:, -6:-1], atol=1e-5, rtol=0)
     print(trial.label)
+
+digits = torch.tensor([[9, 1, *[10] * 6, 5, *[10] * 7]])
+numbers = numvalue.NumberDigits.of([numvalue.numerals.parse_numeral("19.5")], "cpu")
+assert ideas.Digits(model.config).loss(50.0 * torch.nn.functional.one_hot(digits, 11), numbers) < 1e-6
 """
 
 
 def test_each_idea_trains_stays_causal_and_generates_as_it_scores(run_python):
     printed = run_python(CHECKS, BENCHMARKS)
 
-    assert printed.splitlines() == ["Digits from proj(h)", "Place offsets", "Reused layers"]
+    assert printed.splitlines() == ["Digit head", "Place offsets", "Reused layers"]

@@ -1,61 +1,87 @@
 import ast
 import re
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+
+import pytest
 
 import numvalue
 
 ROOT = Path(numvalue.__file__).parent
-LEAVES = {"errors", "console", "folders"}
-MAY_IMPORT = {
-    **{leaf: set() for leaf in LEAVES},
-    "numerals": set(),
-    "losses": set(),
-    "memorisation": set(),
-    "tokenization": {"numerals"},
-    "data": {"numerals"},
-    "modeling": {"numerals", "losses"},
-    "baselines": {"numerals", "losses", "tokenization", "data", "modeling"},
-    "warmup": {"modeling"},
-    "pretrained": {"modeling"},
-    "adapters": {"modeling", "pretrained"},
-    "lora": {"modeling", "adapters"},
-    "attach": {"numerals", "losses", "tokenization", "modeling", "pretrained", "adapters", "lora", "baselines"},
-    "eval": {"numerals", "losses", "tokenization", "data", "modeling", "baselines", "attach"},
-    "training": {
-        "numerals",
-        "losses",
-        "tokenization",
-        "data",
-        "modeling",
-        "pretrained",
-        "adapters",
-        "lora",
-        "warmup",
-        "baselines",
-        "attach",
-        "eval",
-    },
-    "scoring": {"data", "modeling", "baselines", "eval"},
-    "quantities": {"numerals", "tokenization", "data", "modeling", "baselines", "eval"},
-    "inspection": {"numerals", "tokenization", "data", "modeling", "baselines", "eval", "scoring"},
-    "studies": {"data", "eval", "training"},
-    "integrations": {"numerals", "losses", "data", "modeling", "attach", "lora", "eval", "scoring", "training"},
-}
+#: A file imports only from its own room and from those before it.
+ROOMS = """
+    errors console folders numerals memorisation processes losses tokenization data modeling baselines migrations
+    pretrained attach lora loading inference eval training inspection studies integrations __init__ cli __main__
+""".split()  # noqa: SIM905
+MODELING = """
+    compat wrapper outputs configuration card guards places values layout encoders embedding heads feed backbone
+    prefix generation model start warmup
+""".split()  # noqa: SIM905
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.ImportFrom | ast.Import):
-            for name in [node.module] if isinstance(node, ast.ImportFrom) else [each.name for each in node.names]:
-                if name.split(".")[0] == "numvalue":
-                    yield [*name.split("."), "__init__"][1]
+def import_graph(root):
+    """For each file, the package's files that it imports anywhere: in functions and under TYPE_CHECKING too."""
+    files = {".".join(path.relative_to(root.parent).with_suffix("").parts): path for path in root.rglob("*.py")}
+
+    def names(node, importer):
+        if isinstance(node, ast.Import):
+            return [each.name for each in node.names]
+        package = importer.split(".")[: -node.level] if node.level else []
+        return [".".join([*package, *filter(None, [node.module]), each.name]) for each in node.names]
+
+    def file_of(name):
+        """`from a import b` takes the file `b` if there is one, and else a name in `a`."""
+        places = (f"{each}{end}" for each in (name, name.rpartition(".")[0]) for end in ("", ".__init__"))
+        return next((place for place in places if place in files), None)
+
+    graph = {}
+    for importer, path in files.items():
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        imports = (node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom))
+        graph[importer] = {file_of(name) for node in imports for name in names(node, importer)} - {None}
+    return graph
 
 
-def test_imports_run_one_way():
-    for path in ROOT.rglob("*.py"):
-        layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
-        if layer not in ("cli", "__init__", "__main__"):
-            assert set(imported(path)) <= {layer, *LEAVES, *MAY_IMPORT[layer]}, path
+def test_no_files_import_each_other_in_a_circle():
+    graph = import_graph(ROOT)
+
+    assert "numvalue.modeling.layout" in graph["numvalue.modeling.model"]
+    assert set(TopologicalSorter(graph).static_order()) == set(graph)
+
+
+@pytest.mark.parametrize(
+    "back",
+    [
+        "import pack.a",
+        "from pack import a",
+        "from . import a",
+        "if TYPE_CHECKING:\n    from pack.a import A",
+        "def later():\n    from .a import A",
+    ],
+)
+def test_the_check_sees_each_kind_of_circle(tmp_path, back):
+    (tmp_path / "pack").mkdir()
+    for name, code in {"__init__": "", "a": "from pack.b import B", "b": "from pack import c", "c": back}.items():
+        (tmp_path / f"pack/{name}.py").write_text(code)
+
+    with pytest.raises(CycleError):
+        TopologicalSorter(import_graph(tmp_path / "pack")).prepare()
+
+
+def test_imports_follow_the_order_of_the_rooms():
+    def place(file):
+        _, room, *inside = file.split(".")
+        return ROOMS.index(room), MODELING.index(inside[0]) if room == "modeling" and inside != ["__init__"] else 0
+
+    for file, imported in import_graph(ROOT).items():
+        assert not [other for other in imported if place(other) > place(file)], file
+
+
+def test_the_losses_need_nothing_else_of_ours():
+    graph = import_graph(ROOT)
+
+    rooms = {other.split(".")[1] for file in graph if file.startswith("numvalue.losses.") for other in graph[file]}
+    assert rooms == {"losses", "errors"}
 
 
 def test_the_reference_page_lists_every_public_name():

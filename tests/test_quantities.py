@@ -12,9 +12,8 @@ from hypothesis import strategies as st
 
 import numvalue
 from numvalue import NumValueError
-from numvalue.quantities.continuations import NumberWriter, written_number
-from numvalue.quantities.predict import NumberDistribution
-from numvalue.quantities.search import thin
+from numvalue.inference.distribution import NumberDistribution
+from numvalue.inference.search import NumberWriter, thin, written_number
 
 PROMPT = "12.5 + 7 ="
 PIECES = ["<num>", " ", " 3", "0", "7", "-", ".", ",", "e", "250", "5k", "x"]

@@ -5,7 +5,7 @@ import torch
 
 import numvalue
 from numvalue import NumValueError
-from numvalue.scoring import windows
+from numvalue.inference.scoring import windows
 
 PAIRS = [("12 + 7 =", " 19"), ("it is 3.25 and 4000 and 5, so", " -7 and 12.5"), ("it", " is"), ("9 =", " 9")]
 TEXT = "it is 12345 and 3.25, so 1,000,000 + 7 = -98765 and 4 5 6 é " * 3

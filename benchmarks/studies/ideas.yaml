@@ -1,4 +1,5 @@
-# Needs --plugin benchmarks/ideas.py. Eight tasks that align digits: a short run on all 41 ends before it learns to add.
+# Needs --plugin benchmarks/ideas.py --plugin benchmarks/place_offsets.py.
+# Eight tasks that align digits: a short run on all 41 ends before it learns to add.
 format_version: 1
 title: Ideas beyond the paper, on the validation split of eight tasks
 recipe: nupa-study
@@ -21,15 +22,12 @@ methods:
   Constant <num>: {method.encoder: constant, method.rec_weight: 0}
   Without L_emb: {method.emb_weight: 0}
   Given places without <num>: {method.name: places}
-  Digits from proj(h): {method.encoder: ideas, method.encoder_options: {plan_weight: 0.3}}
+  Digit head: {method.heads: {digits: 0.3}}
   Place offsets: {method.encoder: ideas, method.encoder_options: {max_offset: 14}}
   Reused layers: {backbone.model_type: looped_qwen3}
   NTL-WAS: {method.losses: {ntl_was: 0.3}}
   Gaussian: {method.cross_entropy: gce}
   Without emitted places: {method.emitted_places: false}
-  Constant <num>, digits from proj(h):
-    method.encoder: ideas
-    method.encoder_options: {plan_weight: 0.3, constant: true}
-    method.rec_weight: 0
+  Constant <num>, digit head: {method.encoder: constant, method.rec_weight: 0, method.heads: {digits: 0.3}}
 seeds: [1]
 longer: {lengths: [8, 10, 14], per_length: 10}

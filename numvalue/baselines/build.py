@@ -52,14 +52,9 @@ def with_rival(name: str, rival: Rival, backbone: PreTrainedModel, tokenizer: Pr
         setattr(backbone.config, CONFIG_KEY, stored(name, rival))
         return backbone
     table = spelling_table(reader_spellings(tokenizer.backend_tokenizer))
-    entry: dict[str, Any] = {CONFIG_KEY: stored(name, rival)}
-    config = RivalConfig(
-        text_config=backbone.config,
-        num_token_id=tokenizer.convert_tokens_to_ids(NUM) if NUM in rival.markers else -1,
-        spelling_shape=table.shape,
-        **measure(backbone.eval(), len(tokenizer)),
-        **entry,
-    )
+    num = tokenizer.convert_tokens_to_ids(NUM) if NUM in rival.markers else -1
+    facts = {**measure(backbone.eval(), len(tokenizer)), CONFIG_KEY: stored(name, rival)}
+    config = RivalConfig(text_config=backbone.config, num_token_id=num, spelling_shape=table.shape, **facts)
     model = RivalForCausalLM(config, backbone)
     if hasattr(model.part, "spellings"):
         model.part.spellings.copy_(table)

@@ -1,6 +1,5 @@
 """`RivalForCausalLM`: a backbone and a rival's own weights."""
 
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from numvalue.baselines.base import Text
 from numvalue.baselines.one_token import CODE_TOKENS
@@ -16,31 +15,17 @@ from numvalue.baselines.table import rival_of
 from numvalue.errors import NumValueError
 from numvalue.losses.targets import IGNORE, Targets
 from numvalue.modeling.backbone import Request, inject, router_loss, run_backbone
+from numvalue.modeling.feed import Feed
 from numvalue.modeling.wrapper import Wrapper, WrapperConfig
 
 _ONLY_REWRITTEN = "A rival's model reads rewritten text. Call it through numvalue.complete or numvalue.evaluate."
 
 
 class RivalConfig(WrapperConfig):
-    """The sizes are those of `NumValueConfig`. `num_token_id` is that of `[NUM]`, which the code tokens follow."""
+    """`num_token_id` is that of `[NUM]`, which the code tokens follow."""
 
     model_type = "numvalue_rival"
-
-    def __init__(
-        self,
-        *,
-        text_config: PreTrainedConfig | dict[str, Any] | None = None,
-        num_token_id: int = -1,
-        embedding_size: int = 0,
-        embedding_rms: float = 1.0,
-        state_size: int = 0,
-        spelling_shape: Sequence[int] = (0, 0),
-        **kwargs: Any,
-    ) -> None:
-        self._nest(text_config, kwargs)
-        self.num_token_id, self.spelling_shape = num_token_id, list(spelling_shape)
-        self.embedding_size, self.embedding_rms, self.state_size = embedding_size, embedding_rms, state_size
-        super().__init__(**kwargs)
+    __init__ = WrapperConfig.__init__  # transformers would else write one that takes none of its arguments
 
 
 class RivalForCausalLM(Wrapper, GenerationMixin):
@@ -48,17 +33,12 @@ class RivalForCausalLM(Wrapper, GenerationMixin):
     config_class = RivalConfig
 
     def __init__(self, config: RivalConfig, backbone: PreTrainedModel | None = None) -> None:
-        super().__init__(config)
-        self.backbone = AutoModelForCausalLM.from_config(config.text_config) if backbone is None else backbone
+        super().__init__(config, backbone)
         rival, like = rival_of(config), self.get_input_embeddings().weight
         if rival is None or rival.part is None:
             raise NumValueError("This config names no rival method with weights of its own. Restore its config.json.")
         self.part = rival.part(rival, config).to(like.device, like.dtype)
         self.post_init()
-
-    def initialize_weights(self) -> None:
-        """Fill what `from_pretrained` did not find in the checkpoint: the backbone's non-persistent buffers."""
-        self.backbone.initialize_weights()
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor | None = None, num_items_in_batch: Any = None
@@ -69,8 +49,8 @@ class RivalForCausalLM(Wrapper, GenerationMixin):
         columns, real, codes = self._fold(input_ids, attention_mask, left=False)
         ids, kept = input_ids.gather(1, columns), labels.gather(1, columns).where(real, IGNORE)
         vectors = self.part(Text(ids, real & (kept == IGNORE), codes), self.get_input_embeddings())
-        targets, inputs = Targets(kept, shift=True), {"attention_mask": real.long(), "use_cache": False}
-        done = run_backbone(self.backbone, Request(ids, self.config.num_token_id, vectors, targets.select, inputs))
+        targets, feed = Targets(kept, shift=True), Feed(ids, real.long(), None, vectors, self.config.num_token_id)
+        done = run_backbone(self.backbone, Request(feed, targets.select))
         losses = F.cross_entropy(done.output["logits"][0].float(), targets.ids, reduction="sum")
         terms = {"cross_entropy": targets.share(losses)}
         if self.part.code_width:

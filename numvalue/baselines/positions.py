@@ -1,6 +1,5 @@
 """A learned vector for each digit's position in its number: Abacus (McLeish et al., arXiv:2405.17399), and ours."""
 
-import re
 from typing import Annotated, Any
 
 import torch
@@ -12,10 +11,9 @@ from numvalue.baselines.base import Part, Rival, Text
 from numvalue.baselines.reversal import Reversed
 from numvalue.modeling.places import PLACE_COUNT, digit_places
 from numvalue.modeling.values import spell
-from numvalue.numerals import NUMBER
+from numvalue.numerals import BARE_NUMBER
 
 _ABACUS_ROWS = 1024
-_NUMBER = re.compile(NUMBER.encode())
 
 
 class _Table(Part):
@@ -61,13 +59,15 @@ class Abacus(Reversed):
 
 
 class PlacesPart(_Table):
+    """For transformers' Auto classes, on a folder of format version 1. `load` converts such a folder instead."""
+
     def __init__(self, rival: "Places", config: Any) -> None:
         super().__init__(PLACE_COUNT, config)
 
     def forward(self, text: Text, embedding: nn.Module) -> Tensor:
         """Only the prompt is read: a digit's place tells how many digits are still to come."""
-        spelled = spell(text.ids, text.given, self.spellings)
-        found = digit_places(spelled.text, list(_NUMBER.finditer(spelled.text)), spelled.unpadded_tokens)
+        spelled, token_of_byte = spell(text.ids, text.given, self.spellings)
+        found = digit_places(spelled, list(BARE_NUMBER.finditer(spelled)), token_of_byte)
         tokens, _, places = torch.from_numpy(found).to(text.ids.device)
         vectors = self.table(places)
         empty = vectors.new_zeros(text.ids.numel(), vectors.shape[-1])
@@ -75,6 +75,6 @@ class PlacesPart(_Table):
 
 
 class Places(Rival):
-    """The `place_values` of `attach`, without `<num>`."""
+    """In a recipe, this name stands for `attach(..., num_token=False)`."""
 
     part = PlacesPart

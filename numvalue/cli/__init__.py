@@ -5,11 +5,11 @@ import logging
 import transformers
 import typer
 
+from numvalue import processes
 from numvalue.cli import compare, data, evaluate, generate, inspect, train
 from numvalue.cli.shared import stop
 from numvalue.console import stderr
 from numvalue.errors import NumValueError
-from numvalue.eval import processes
 
 app = typer.Typer(
     help="Value-aware numbers for causal language models.",

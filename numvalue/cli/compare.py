@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from numvalue.cli.shared import MaxSteps, Plugins, Settings, import_plugins, one_process, overrides_of, stop
+from numvalue.cli.shared import MaxSteps, Plugins, Settings, one_process, overrides_of, stop
 from numvalue.console import stderr
 from numvalue.errors import NumValueError, suggest
 
@@ -27,10 +27,9 @@ def command(
 ) -> None:
     """Train methods × seeds, skip finished runs, and write a table and plots."""
     from numvalue.studies import page, results, run, study  # the other commands need no matplotlib
-    from numvalue.training.interrupts import Interrupted
+    from numvalue.training.checkpoints import Interrupted
 
     one_process("compare")
-    import_plugins(plugins)
     plan = study.load_study(source, seeds or ())
     for label in set(only or ()) - plan.methods.keys():
         raise NumValueError(f"The study has no method {label!r}. {suggest(label, plan.methods)}")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from numvalue.cli.shared import Plugins, import_plugins, one_process
+from numvalue.cli.shared import Plugins, one_process
 from numvalue.console import stderr
 from numvalue.data import Example, nupa
 from numvalue.data.nupa.generator import cells
@@ -28,7 +28,6 @@ def command(
 ) -> None:
     """Write NUPA items."""
     one_process("data")
-    import_plugins(plugins)
     choices: dict[str, Any] = {"split": split, "sig": sig}  # checked by cells
     drawn = cells(tasks, min_length, max_length, per_length, seed=seed, **choices)
     count = 0

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 import numvalue
+from numvalue import processes
 from numvalue.cli.examples import load_with_examples
-from numvalue.cli.shared import AsJson, Plugins, Source, import_plugins, print_results
+from numvalue.cli.shared import AsJson, Plugins, Source, print_results
 from numvalue.console import stderr
-from numvalue.eval import processes
 from numvalue.folders import next_free, unused
 
 _OWN = "By default the run's own, or else"
@@ -38,7 +38,6 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Score a model by generating, and save every prediction. RUN may be any causal LM."""
-    import_plugins(plugins)
     processes.join()
     default = Path(run if Path(run).is_dir() else "runs", "eval")
     folder = processes.on_main(lambda: unused(out) if out else next_free(default))

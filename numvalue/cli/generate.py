@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 import numvalue
-from numvalue.cli.shared import Plugins, Source, import_plugins, load, one_process
+from numvalue.cli.shared import Plugins, Source, load, one_process
 from numvalue.errors import NumValueError, shorten
 
 
@@ -36,7 +36,6 @@ def command(
 ) -> None:
     """Print what a model writes after a prompt."""
     one_process("generate")
-    import_plugins(plugins)
     model, tokenizer = load(run)
     asked = [{"role": "user", "content": prompt}] if chat else prompt
     print(numvalue.complete(model, tokenizer, [asked], max_new_tokens=max_new_tokens)[0].strip())

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from numvalue.cli.examples import load_with_examples
-from numvalue.cli.shared import Plugins, Source, import_plugins, one_process
+from numvalue.cli.shared import Plugins, Source, one_process
 from numvalue.console import stderr
 from numvalue.eval.selection import select
 from numvalue.folders import unused
@@ -27,7 +27,6 @@ def command(
     from numvalue.inspection import measures, pictures  # the other commands need no matplotlib
 
     one_process("inspect")
-    import_plugins(plugins)
     unused(out)
     examples, model, tokenizer = load_with_examples(run, data)
     examples = select(examples, tasks, None, None, per_length)

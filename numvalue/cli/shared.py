@@ -10,14 +10,27 @@ import typer
 from rich.console import Console
 
 import numvalue
+from numvalue import processes
 from numvalue.console import stderr
-from numvalue.errors import NumValueError
-from numvalue.eval import processes, report
+from numvalue.errors import NumValueError, explaining
+from numvalue.eval import report
+
+
+def _import_plugins(plugins: list[str] | None) -> None:
+    """Import each module, looking in the current folder too, or each `.py` file."""
+    for plugin in plugins or ():
+        path = Path(plugin)
+        folder, name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), plugin)
+        sys.path.insert(0, str(folder.absolute()))
+        remedy = "Name a .py file, or a module that is installed or lies in the current folder."
+        with explaining(f"Cannot import the plugin {plugin}:", remedy, ModuleNotFoundError):
+            importlib.import_module(name)
+
 
 Source = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint or a hub id.")]
+_PLUGIN = "Import this module or .py file first. May be repeated."
 Plugins = Annotated[
-    list[str] | None,
-    typer.Option("--plugin", metavar="MODULE", help="Import this module or .py file first. May be repeated."),
+    list[str] | None, typer.Option("--plugin", metavar="MODULE", help=_PLUGIN, callback=_import_plugins)
 ]
 Settings = Annotated[
     list[str] | None,
@@ -25,21 +38,6 @@ Settings = Annotated[
 ]
 MaxSteps = Annotated[int | None, typer.Option(min=1, help="Short for --set training.max_steps=N.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON, in place of the table.")]
-
-
-def import_plugins(plugins: list[str] | None) -> None:
-    """Import each module, looking in the current folder too, or each `.py` file."""
-    for plugin in plugins or ():
-        path = Path(plugin)
-        folder, name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), plugin)
-        sys.path.insert(0, str(folder.absolute()))
-        try:
-            importlib.import_module(name)
-        except ModuleNotFoundError as error:
-            raise NumValueError(
-                f"Cannot import the plugin {plugin}: {error}. Name a .py file, or a module that is installed "
-                "or lies in the current folder."
-            ) from None
 
 
 def overrides_of(settings: list[str] | None, max_steps: int | None) -> dict[str, Any]:

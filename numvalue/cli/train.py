@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 import numvalue
-from numvalue.cli.shared import AsJson, MaxSteps, Plugins, Settings, import_plugins, overrides_of, print_results, stop
+from numvalue import processes
+from numvalue.cli.shared import AsJson, MaxSteps, Plugins, Settings, overrides_of, print_results, stop
 from numvalue.console import stderr
-from numvalue.eval import processes
 
 _SHOWN = 5
 
@@ -27,9 +27,8 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Train a model by a recipe, save it and score it."""
-    from numvalue.training.interrupts import Interrupted
+    from numvalue.training.checkpoints import Interrupted
 
-    import_plugins(plugins)
     try:
         run = numvalue.train(recipe, out=out, overrides=overrides_of(settings, max_steps), resume=resume)
     except Interrupted as interrupt:

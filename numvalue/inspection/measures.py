@@ -15,10 +15,10 @@ from numvalue.baselines.model import RivalConfig
 from numvalue.data import Example
 from numvalue.eval import answers
 from numvalue.eval.metrics import digit_parts, free_form
-from numvalue.eval.rows import encode, evaluating
 from numvalue.eval.runner import evaluate
-from numvalue.modeling.configuration import NumValueConfig
-from numvalue.scoring import completion_logits
+from numvalue.inference.rows import encode, evaluating
+from numvalue.inference.scoring import completion_logits
+from numvalue.modeling.configuration import has_num_token
 from numvalue.tokenization.spelling import token_bytes
 
 _VALUE_DIGITS = 3
@@ -80,7 +80,7 @@ def _respaced(example: Example, generated: str) -> Example:
 
 
 def _value_vectors(model: Any) -> np.ndarray | None:
-    if not isinstance(config := model.config, NumValueConfig):
+    if not has_num_token(config := model.config):
         return None
     digits = min(filter(None, (_VALUE_DIGITS, config.max_digits, config.max_integer_digits)))
     return np.asarray(model.embed_numbers(list(map(str, range(10**digits)))).float().cpu())
@@ -106,7 +106,7 @@ def _along_references(
     if isinstance(model.config, RivalConfig):
         return written, vectors
     rows = encode(examples, tokenizer, model.config)
-    options = {"output_number_states": True} if isinstance(model.config, NumValueConfig) else {}
+    options = {"output_number_states": True} if has_num_token(model.config) else {}
     for start in range(0, len(rows), size):
         batch = rows[start : start + size]
         logits, output = completion_logits(model, batch, True, **options)

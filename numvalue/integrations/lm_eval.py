@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from numvalue.attach import load
+from numvalue import processes
 from numvalue.errors import NumValueError, shorten
-from numvalue.eval import processes
-from numvalue.eval.rows import Row, check_tokenizer
-from numvalue.integrations.extras import require
-from numvalue.scoring import Likelihood, inside_numbers, likelihoods, windows
+from numvalue.inference.rows import Row, check_tokenizer
+from numvalue.inference.scoring import Likelihood, inside_numbers, likelihoods, windows
+from numvalue.integrations import require
+from numvalue.loading import load
 
 require("lm_eval", "lm-eval")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Trainer
 
-from numvalue.attach import load
 from numvalue.data.example import Example, paired
 from numvalue.errors import NumValueError
-from numvalue.eval.rows import check_limits, check_tokenizer, context_length, encode
-from numvalue.integrations.extras import require
+from numvalue.inference.rows import check_limits, check_tokenizer, context_length, encode
+from numvalue.integrations import require
+from numvalue.loading import load
 from numvalue.losses.targets import IGNORE
 from numvalue.modeling.configuration import NumValueConfig
 
@@ -125,9 +125,7 @@ def _check_model(model: Any, tokenizer: Any, peft_config: Any) -> None:
         raise NumValueError("Pass the tokenizer that attach or load returned as processing_class.")
     check_tokenizer(tokenizer, model.config)
     adapter = getattr(model, "active_peft_config", None) if peft_config is None else peft_config
-    if adapter is not None and not {"num_encoder", "num_projection"} <= set(
-        getattr(adapter, "modules_to_save", None) or ()
-    ):
+    if adapter is not None and not model.parts().keys() <= set(getattr(adapter, "modules_to_save", None) or ()):
         raise NumValueError(
             "This adapter would leave the encoder and the projection untrained. "
             "Make its config with numvalue.lora_config(model), which takes the options of peft.LoraConfig."

@@ -14,7 +14,7 @@ from numvalue.losses.vocabulary import Choice
 #: For an `__init__`: checks the options against their annotations.
 checked = validate_call(config={"allow_inf_nan": False})
 
-_RESERVED = ("emb", "proj", "rec", "length", "router", "cross_entropy")  # other keys of `loss_terms`
+RESERVED = ("emb", "proj", "rec", "length", "router", "cross_entropy")  # other keys of `loss_terms`
 _WEIGHT_NAMES = ("weight", "coefficient", "lambda", "ntil_lambda", "alpha")  # what the papers call a weight
 
 
@@ -45,7 +45,7 @@ TERMS: dict[str, type[Term]] = {}
 
 def register(name: str) -> Callable[[TermClass], TermClass]:
     """A class decorator that makes a subclass of `Term` available by `name`, wherever ours are."""
-    if not isinstance(name, str) or not name.isidentifier() or name in _RESERVED or hasattr(nn.ModuleDict(), name):
+    if not isinstance(name, str) or not name.isidentifier() or name in RESERVED or hasattr(nn.ModuleDict(), name):
         raise NumValueError(f'{name!r} cannot name a loss. Write a name such as @losses.register("my_loss").')
 
     def add(cls: TermClass) -> TermClass:

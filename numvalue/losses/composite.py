@@ -71,7 +71,7 @@ class Composite(TermSet):
 
     def __init__(self, losses: Losses | None, cross_entropy: CrossEntropy | None, *, stored: bool = False) -> None:
         """With `stored`, a loss that is not registered fails only when it is used: its checkpoint can generate."""
-        added, replacing = _added(losses), _replacing(cross_entropy)
+        added, replacing = by_name(losses), _replacing(cross_entropy)
         if "gce" in replacing and "ntl_cdf" in added:  # both then aim at one smoothed target
             added["ntl_cdf"] = {"sigma": 1.0, **replacing["gce"], **added["ntl_cdf"]}
         weights = {name: options.pop("weight", None) for name, options in added.items()}
@@ -91,7 +91,7 @@ class Composite(TermSet):
             terms[name] = build(name, options)
         super().__init__(terms)
         self.replacement = next(iter(replacing), None)
-        self.weights = {name: _weight(name, weight, terms[name]) for name, weight in weights.items()}
+        self.weights = {name: checked_weight(name, each, terms[name].default_weight) for name, each in weights.items()}
 
     def cross_entropy(self, batch: Batch) -> Tensor:
         """Plain in eval mode, so that it is a log-perplexity there."""
@@ -136,8 +136,8 @@ class _Unregistered(Term):
         )
 
 
-def _added(losses: Losses | None) -> dict[str, dict[str, Any]]:
-    """In the order of their names, which a saved config keeps."""
+def by_name(losses: Losses | None) -> dict[str, dict[str, Any]]:
+    """Each entry's options, with its `weight`. They are in the order of their names, which a saved config keeps."""
     if not isinstance(losses, Mapping | None):
         raise NumValueError(
             f"losses is {losses!r}. Give each name a weight, as in {{'ntl_was': 0.3}}, "
@@ -162,9 +162,9 @@ def _replacing(cross_entropy: CrossEntropy | None) -> dict[str, dict[str, Any]]:
     )
 
 
-def _weight(name: str, weight: Any, term: Term) -> float:
+def checked_weight(name: str, weight: Any, default: float) -> float:
     if weight is None:
-        return term.default_weight
+        return default
     if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < math.inf:
         raise NumValueError(f"The weight of {name} is {weight!r}. Give a finite number, 0 or more.")
     return weight

@@ -1,20 +1,23 @@
-"""`NumValueConfig`: the method's settings, around the backbone's own config."""
+"""The method's options, and `NumValueConfig`, which holds them around the backbone's own config."""
 
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 from transformers import PreTrainedConfig
 
 from numvalue.errors import NumValueError, check_version
 from numvalue.losses.base import plain
 from numvalue.losses.composite import CrossEntropy, Losses
+from numvalue.modeling.outputs import NumValueOutput
 from numvalue.modeling.wrapper import WrapperConfig
 from numvalue.numerals import GRAMMAR_VERSION
 
-FORMAT_VERSION = 1
+Heads = Mapping[str, float | Mapping[str, Any]]
+
+FORMAT_VERSION = 2
 INSTALL_COMMAND = "pip install PATH_OR_GIT_URL"
 
 _STUB_MODULE = "modeling_numvalue"
@@ -30,22 +33,74 @@ except ModuleNotFoundError as error:
 _MLP_DIGITS = 32
 
 
-class NumValueConfig(WrapperConfig):
-    """The config of a `NumValueForCausalLM`. `attach` builds it, and `docs/reference.md` lists the options.
+_FLAG = bool, "Give True or False."
+_SIZE = PositiveInt, "Give a whole number, 1 or more."
+_WEIGHT = Annotated[float, Field(ge=0, allow_inf_nan=False)], "Give a finite number, 0 or more."
+_SCALE = Annotated[float, Field(gt=0, allow_inf_nan=False)], "Give a finite number above 0."
 
-    `attach` measures the rest: `embedding_size` and `embedding_rms` are the width and the typical size of
-    the backbone's token embeddings, `state_size` is the width of what its output layer reads, and
-    `spelling_shape` is the shape of the table by which the model reads digits from ids.
-    """
+
+class Option(NamedTuple):
+    default: Any
+    kind: Any  #: its type, for pydantic
+    remedy: str = ""  #: for a value of another type. Empty where the part that reads the option checks it
+    free: bool = False  #: whether it may change once the weights exist
+    saved: bool = True  #: False if it only steers `attach`
+    since: int = 1  #: the format version of a file that uses it. A file that does not leaves it out
+
+
+#: Every option of `attach`. The config takes the same, and a recipe's `method` is built from them.
+#: `docs/reference.md` explains them.
+OPTIONS = {
+    "encoder": Option("gru", str),
+    "encoder_size": Option(128, *_SIZE),
+    "encoder_options": Option(None, dict[str, Any]),
+    "encoder_scale": Option(1.0, *_SCALE),
+    "num_token": Option(True, *_FLAG, since=2),
+    "place_values": Option(False, bool),
+    "emitted_places": Option(False, bool),
+    "heads": Option(None, dict[str, Any], "Give each head's name a weight, as in {'my_head': 1}.", since=2),
+    "gentle_start": Option(None, *_FLAG, saved=False),
+    "emb_weight": Option(1.0, *_WEIGHT, free=True),
+    "proj_weight": Option(1.0, *_WEIGHT, free=True),
+    "rec_weight": Option(1.0, *_WEIGHT, free=True),
+    "losses": Option(None, dict[str, Any], free=True),
+    "cross_entropy": Option(None, Any, free=True),
+    "split_digits": Option(False, bool, saved=False),
+    "second_pass": Option("auto", Literal["auto", "full"], "Choose 'auto' or 'full'.", free=True),
+    "max_digits": Option(1024, *_SIZE, free=True),
+    "max_integer_digits": Option(None, *_SIZE),
+    "max_fraction_digits": Option(None, *_SIZE),
+    "overflow": Option("error", Literal["error", "fallback"], "Choose 'error' or 'fallback'.", free=True),
+}
+
+
+def saved_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Check the options among a function's `arguments`, and return those that a config keeps."""
+    for name, (default, kind, remedy, *_) in OPTIONS.items():
+        if remedy and (value := arguments.get(name, default)) is not default:
+            try:
+                TypeAdapter(kind).validate_python(value, strict=not isinstance(value, bool | Mapping))
+            except ValidationError:
+                raise NumValueError(f"{name} is {value!r}. {remedy}") from None
+    return {name: arguments[name] for name, option in OPTIONS.items() if option.saved}
+
+
+def without_unused(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` as a file holds them: without the later formats' options that they leave at the default."""
+    defaults: dict[str, Any] = {name: (None, {}, each.default) for name, each in OPTIONS.items() if each.since > 1}
+    return {name: value for name, value in values.items() if name not in defaults or value not in defaults[name]}
+
+
+def needed_version(values: Mapping[str, Any]) -> int:
+    """The oldest format that holds these options' `values`, so that an older release opens what it can."""
+    return max(OPTIONS[name].since for name in without_unused(values) if name in OPTIONS)
+
+
+class NumValueConfig(WrapperConfig):
+    """The config of a `NumValueForCausalLM`. `attach` builds it, and `docs/reference.md` lists the options."""
 
     model_type = "numvalue"
-    keys_to_ignore_at_inference: ClassVar = [
-        "cache",
-        "past_key_values",
-        "loss_terms",
-        "number_states",
-        "fallback_count",
-    ]
+    keys_to_ignore_at_inference: ClassVar = ["cache", "past_key_values", *NumValueOutput.__annotations__]
 
     def __init__(
         self,
@@ -55,8 +110,10 @@ class NumValueConfig(WrapperConfig):
         encoder_size: int = 128,
         encoder_options: dict[str, Any] | None = None,
         encoder_scale: float = 1.0,
+        num_token: bool = True,
         place_values: bool = False,
         emitted_places: bool = False,
+        heads: Heads | None = None,
         emb_weight: float = 1.0,
         proj_weight: float = 1.0,
         rec_weight: float = 1.0,
@@ -72,67 +129,35 @@ class NumValueConfig(WrapperConfig):
         embedding_rms: float = 1.0,
         state_size: int = 0,
         spelling_shape: Sequence[int] = (0, 0),
-        format_version: int = FORMAT_VERSION,
+        format_version: int = 1,
         grammar_version: int = GRAMMAR_VERSION,
         **kwargs: Any,
     ) -> None:
         check_version("The checkpoint's format_version", format_version, FORMAT_VERSION)
         check_version("The checkpoint's grammar_version", grammar_version, GRAMMAR_VERSION)
-        self._nest(text_config, kwargs)
-        self.format_version = format_version
-        self.grammar_version = grammar_version
-        self.encoder = encoder
-        self.encoder_size = encoder_size
-        self.encoder_options = dict(encoder_options or {})
-        self.encoder_scale = encoder_scale
-        self.place_values = place_values
-        self.emitted_places = emitted_places
-        self.emb_weight = emb_weight
-        self.proj_weight = proj_weight
-        self.rec_weight = rec_weight
-        self.losses = {} if losses is None else plain(losses)
-        self.cross_entropy = plain(cross_entropy)
-        self.second_pass = second_pass
-        self.max_digits = max_digits
-        default = _MLP_DIGITS if encoder == "mlp" else None
-        self.max_integer_digits = default if max_integer_digits is None else max_integer_digits
-        self.max_fraction_digits = default if max_fraction_digits is None else max_fraction_digits
-        self.overflow = overflow
-        self.num_token_id = num_token_id
-        self.embedding_size = embedding_size
-        self.embedding_rms = embedding_rms
-        self.state_size = state_size
-        self.spelling_shape = list(spelling_shape)
-        self._check_options()
-        kwargs["auto_map"] = {
-            "AutoConfig": f"{_STUB_MODULE}.NumValueConfig",
-            "AutoModelForCausalLM": f"{_STUB_MODULE}.NumValueForCausalLM",
-        }
-        super().__init__(**kwargs)
-
-    def _check_options(self) -> None:
-        if self.overflow not in ("error", "fallback"):
-            raise NumValueError(f"overflow is {self.overflow!r}. Choose 'error' or 'fallback'.")
-        if self.second_pass not in ("auto", "full"):
-            raise NumValueError(f"second_pass is {self.second_pass!r}. Choose 'auto' or 'full'.")
-        if self.emitted_places and not self.place_values:
+        options = saved_options(locals())
+        options.update(encoder_options=dict(encoder_options or {}), place_values=place_values or not num_token)
+        options.update(plain({"losses": {} if losses is None else losses, "cross_entropy": cross_entropy}))
+        options.update(heads=plain(heads or {}))
+        for name in ("max_integer_digits", "max_fraction_digits") if encoder == "mlp" else ():
+            options[name] = options[name] or _MLP_DIGITS
+        for name in ("emitted_places", "heads") if not num_token else ():
+            if options[name]:
+                raise NumValueError(f"{name} needs the state before a <num>. Remove it, or num_token=False.")
+        if emitted_places and not place_values:
             raise NumValueError("emitted_places extends the place values of given numbers. Also set place_values=True.")
-        for name in ("emb_weight", "proj_weight", "rec_weight"):
-            weight = getattr(self, name)
-            if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-                raise NumValueError(f"{name} is {weight!r}. Give a finite number, 0 or more.")
-        if not isinstance(self.encoder_scale, int | float) or not 0 < self.encoder_scale < math.inf:
-            raise NumValueError(f"encoder_scale is {self.encoder_scale!r}. Give a finite number above 0.")
-        optional = [name for name in ("max_integer_digits", "max_fraction_digits") if getattr(self, name) is not None]
-        for name in ("encoder_size", "max_digits", *optional):
-            size = getattr(self, name)
-            if not isinstance(size, int) or size < 1:
-                raise NumValueError(f"{name} is {size!r}. Give a whole number, 1 or more.")
+        self.update({**options, "format_version": needed_version(options), "grammar_version": grammar_version})
+        classes = {"AutoConfig": "NumValueConfig", "AutoModelForCausalLM": "NumValueForCausalLM"}
+        kwargs["auto_map"] = {auto: f"{_STUB_MODULE}.{name}" for auto, name in classes.items()}
+        super().__init__(text_config, num_token_id, embedding_size, embedding_rms, state_size, spelling_shape, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        return without_unused(super().to_dict())
 
     @property
     def value_rms(self) -> float:
         """The root mean square of f(x) and of proj(h)."""
-        return self.encoder_scale * self.embedding_rms
+        return float(self.encoder_scale * self.embedding_rms)
 
     @classmethod
     def register_for_auto_class(cls, auto_class: object = None) -> None:
@@ -144,3 +169,8 @@ class NumValueConfig(WrapperConfig):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{_STUB_MODULE}.py").write_text(_STUB, encoding="utf-8")
         super().save_pretrained(save_directory, *args, **kwargs)
+
+
+def has_num_token(config: PreTrainedConfig) -> bool:
+    """Whether any model's `config` is that of one with `<num>`, and so with f(x) and proj(h)."""
+    return isinstance(config, NumValueConfig) and config.num_token

@@ -1,4 +1,4 @@
-"""The two vectors that can stand at `<num>`: f(x), from the value, and proj(h), from the state before."""
+"""f(x), the embedding of a number's value, and the table of place vectors."""
 
 import logging
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.backbone import spread
+from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import encoder_class
-from numvalue.modeling.places import PLACE_COUNT, PLACES
-from numvalue.modeling.values import NumberDigits, Numbers, past_limits
+from numvalue.modeling.places import PLACE_COUNT
+from numvalue.modeling.values import NumberDigits, past_limits
 from numvalue.numerals import Numeral
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _FALLBACK_NOTE = (
 )
 
 
-def _with_rms(vectors: Tensor, rms: float) -> Tensor:
+def with_rms(vectors: Tensor, rms: float) -> Tensor:
     return (F.rms_norm(vectors.float(), vectors.shape[-1:], eps=1e-12) * rms).to(vectors.dtype)
 
 
@@ -34,21 +34,9 @@ class Encoded(NamedTuple):
     fallback_count: int  #: the numbers past the limits
     places: Tensor | None  #: (PLACE_COUNT, E) the vector of each place
 
-    def placed(self, numbers: Numbers, given: Tensor, shape: torch.Size) -> Tensor:
-        """(B, T, E) for `run_backbone`: f(x) at each `<num>`, and the places of the numbers that are `given` (N,).
 
-        An emitted number gets none here: a whole digit's place tells how many digits are still to come.
-        """
-        vectors = spread(self.vectors, numbers.rows, numbers.starts, shape)
-        if self.places is None or numbers.places is None:
-            return vectors
-        tokens, owners, places = numbers.places.to(vectors.device)
-        added = F.embedding(places, self.places) * given.to(vectors.device)[owners, None]
-        return vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors)
-
-
-class _ZeroGradients(torch.autograd.Function):
-    """Passes `vectors` on, and gives each of `weights` a gradient of zero."""
+class ZeroGradients(torch.autograd.Function):
+    """Passes `vectors` on, and gives each of `weights` a gradient of zero: DDP and FSDP wait for one of each."""
 
     @staticmethod
     def forward(ctx: Any, vectors: Tensor, *weights: Tensor) -> Tensor:
@@ -58,6 +46,25 @@ class _ZeroGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
         return gradient, *(torch.zeros(**form) for form in ctx.forms)
+
+
+def _place_table(config: NumValueConfig) -> nn.Embedding:
+    table = nn.Embedding(PLACE_COUNT, config.embedding_size)
+    nn.init.normal_(table.weight, std=config.embedding_rms / 2)
+    return table
+
+
+class PlaceEmbedding(nn.Module):
+    """What `num_token=False` leaves of the encoder: the place vectors, and zero for f(x)."""
+
+    def __init__(self, config: NumValueConfig) -> None:
+        super().__init__()
+        self.places = _place_table(config)
+
+    @eager
+    def forward(self, values: Sequence[Numeral | None], *_: Tensor | None) -> Encoded:
+        table = self.places(torch.arange(PLACE_COUNT, device=self.places.weight.device))
+        return Encoded(table.new_zeros(len(values), table.shape[1]), table.new_zeros(len(values)).bool(), 0, table)
 
 
 class ValueEmbedding(nn.Module):
@@ -71,28 +78,23 @@ class ValueEmbedding(nn.Module):
         self.register_buffer("anchor", torch.zeros(config.embedding_size))
         self.network = encoder_class(config)(config, **config.encoder_options)
         self.fallback = nn.Parameter(torch.randn(config.embedding_size))
-        self.places = nn.Embedding(PLACE_COUNT, config.embedding_size) if config.place_values else None
-        if self.places is not None:
-            nn.init.normal_(self.places.weight, std=config.embedding_rms / 2)
+        self.places = _place_table(config) if config.place_values else None
         self._warned = False
 
-    @torch.compiler.disable  # it works on Python strings
+    @eager
     def forward(
-        self,
-        values: Sequence[Numeral | None],
-        rows: Tensor | None = None,
-        excused: Tensor | None = None,
+        self, values: Sequence[Numeral | None], rows: Tensor | None = None, allow_fallback: Tensor | None = None
     ) -> Encoded:
         """Every use of the weights is in here, since FSDP gathers them only for this call. None gets the fallback.
 
         A value past the limits is refused, with its row among `rows` (N,), unless the config allows the
-        fallback or `excused` (N,) is set for it.
+        fallback or `allow_fallback` (N,) is set for it.
         """
         problems = past_limits(filter(None, values), self.config)
         distinct = [value for value, problem in problems.items() if problem is None]
         fallback_count = 0
         if len(distinct) < len(problems):
-            fallback_count = self._report([problems[value] if value else None for value in values], rows, excused)
+            fallback_count = self._report([problems[each] if each else None for each in values], rows, allow_fallback)
         device = self.fallback.device
         vectors = self.fallback[None]
         if distinct:
@@ -103,51 +105,24 @@ class ValueEmbedding(nn.Module):
                     f"numbers. Return one vector of config.embedding_size ({self.config.embedding_size}) for each."
                 )
             vectors = torch.cat([vectors, encoded.to(vectors.dtype)])
-        if self.training:  # DDP and FSDP wait for a gradient of each weight from each process
-            vectors = _ZeroGradients.apply(vectors, *self.network.parameters())
+        if self.training:
+            vectors = ZeroGradients.apply(vectors, *self.network.parameters())
         place_of: dict[Numeral | None, int] = {value: place for place, value in enumerate(distinct, 1)}
         picks = torch.tensor([place_of.get(value, 0) for value in values], dtype=torch.long, device=device)
         return Encoded(
-            F.embedding(picks, _with_rms(vectors + self.anchor, self.config.value_rms)),
+            F.embedding(picks, with_rms(vectors + self.anchor, self.config.value_rms)),
             picks > 0,
             fallback_count,
             None if self.places is None else self.places(torch.arange(PLACE_COUNT, device=device)),
         )
 
-    def _report(self, problems: list[str | None], rows: Tensor | None, excused: Tensor | None) -> int:
+    def _report(self, problems: list[str | None], rows: Tensor | None, allow_fallback: Tensor | None) -> int:
         too_long = [index for index, problem in enumerate(problems) if problem]
         for index in too_long if self.config.overflow == "error" else ():
-            if excused is None or not excused[index]:
+            if allow_fallback is None or not allow_fallback[index]:
                 place = "" if rows is None else f"Row {int(rows[index])} of the batch: "
                 raise NumValueError(f"{place}{problems[index]}")
         level = logging.DEBUG if self._warned else logging.WARNING
         logger.log(level, _FALLBACK_NOTE, len(too_long))
         self._warned = True
         return len(too_long)
-
-
-class Projected(NamedTuple):
-    vectors: Tensor  #: (..., E) proj(h)
-    length_logits: Tensor | None  #: (..., PLACES) for 1, 2, ... whole digits, with `emitted_places`
-
-    @property
-    def lengths(self) -> Tensor:
-        """(...) the predicted count of whole digits."""
-        if self.length_logits is None:
-            return self.vectors.new_zeros(self.vectors.shape[:-1], dtype=torch.long)
-        return self.length_logits.argmax(-1) + 1
-
-
-class Projection(nn.Module):
-    """proj(h): a linear map of the normalised state, at the size of f(x)."""
-
-    def __init__(self, config: NumValueConfig) -> None:
-        super().__init__()
-        self.rms = config.value_rms
-        self.linear = nn.Linear(config.state_size, config.embedding_size)
-        self.length = nn.Linear(config.embedding_size, PLACES) if config.emitted_places else None
-
-    def forward(self, states: Tensor) -> Projected:
-        """From (..., H). A zero state, which stands for the start of a text, gives the scaled bias."""
-        vectors = _with_rms(self.linear(_with_rms(states, 1.0).to(self.linear.weight)), self.rms)
-        return Projected(vectors, None if self.length is None else self.length(vectors / self.rms))

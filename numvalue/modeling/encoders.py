@@ -1,56 +1,70 @@
-"""Encoders: from a number's digits to a vector."""
+"""Encoders, from a number's digits to a vector, and the kind of table in which they and the heads are found."""
 
 import inspect
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from numvalue.errors import NumValueError, suggest
+from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.values import NumberDigits
 
-Encoder = TypeVar("Encoder", bound=type[nn.Module])
-
-_ENCODERS: dict[str, type[nn.Module]] = {}
+ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 _COUNTS = 16  # digit counts below this each have a feature of their own
 _FEATURES = 2 + 3 * (_COUNTS + 1)
 
 
-def register_encoder(name: str) -> Callable[[Encoder], Encoder]:
+class Registry(dict[str, type[nn.Module]]):
+    """Classes by name, each built as `cls(config, **options)` and with these `methods`."""
+
+    def __init__(self, kind: str, *methods: str) -> None:
+        self.kind, self.methods = kind, methods
+
+    def register(self, name: str) -> Callable[[ModuleClass], ModuleClass]:
+        if not isinstance(name, str):
+            raise NumValueError(f'register_{self.kind} takes a name. Write @register_{self.kind}("name") above it.')
+
+        def add(cls: ModuleClass) -> ModuleClass:
+            known = self.get(name, cls)
+            if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
+                raise NumValueError(f"The {self.kind} name {name!r} is taken by {known.__qualname__}. Choose another.")
+            for method in self.methods:
+                if getattr(cls, method, None) is getattr(nn.Module, method, None) or not issubclass(cls, nn.Module):
+                    raise NumValueError(f"The {self.kind} {name!r} must be a torch.nn.Module with a {method} method.")
+            self[name] = cls
+            return cls
+
+        return add
+
+    def find(self, name: str, options: Mapping[str, Any], what: str) -> type[nn.Module]:
+        """The class, once it is known to take `options`, which a message calls `what`."""
+        if name not in self:
+            raise NumValueError(
+                f"There is no {self.kind} {name!r}. {suggest(name, self)} If it is your own, first import the "
+                "module that registers it (--plugin MODULE on the command line).".replace("  ", " ")
+            )
+        with explaining(f"{what} do not fit the {name} {self.kind}:", "", TypeError):
+            inspect.signature(self[name]).bind(None, **options)
+        return self[name]
+
+
+_ENCODERS = Registry("encoder")
+
+
+def register_encoder(name: str) -> Callable[[ModuleClass], ModuleClass]:
     """A class decorator that makes a module available as `encoder=name`.
 
     The module is built as `cls(config, **config.encoder_options)`. It is called with `NumberDigits` of N
     values and returns (N, `config.embedding_size`). The model scales the result.
     """
-    if not isinstance(name, str):
-        raise NumValueError('register_encoder takes a name. Write @register_encoder("name") above the class.')
-
-    def register(cls: Encoder) -> Encoder:
-        known = _ENCODERS.get(name, cls)
-        if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
-            raise NumValueError(f"The encoder name {name!r} is taken by {known.__qualname__}. Choose another.")
-        _ENCODERS[name] = cls
-        return cls
-
-    return register
+    return _ENCODERS.register(name)
 
 
 def encoder_class(config: NumValueConfig) -> type[nn.Module]:
-    """The class that `config` names, once it is known to take the config's options."""
-    if config.encoder not in _ENCODERS:
-        raise NumValueError(
-            f"There is no encoder {config.encoder!r}. {suggest(config.encoder, _ENCODERS)} For an encoder of "
-            "your own, first import the module that registers it (--plugin MODULE on the command line)."
-        )
-    cls = _ENCODERS[config.encoder]
-    try:
-        inspect.signature(cls).bind(config, **config.encoder_options)
-    except TypeError as error:
-        raise NumValueError(f"encoder_options do not fit the {config.encoder} encoder: {error}.") from None
-    return cls
+    return _ENCODERS.find(config.encoder, config.encoder_options, "encoder_options")
 
 
 def _lengths(digits: Tensor) -> Tensor:

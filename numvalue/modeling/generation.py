@@ -1,67 +1,70 @@
-"""Value-conditioned decoding for the stock `generate()`.
+"""Decoding, for the stock `generate()` and for any loop over `forward` with a cache.
 
 The prompt's numbers get f(x). A `<num>` that the model writes gets proj(h) and keeps it. The h for that
-travels on the cache, so that it follows beams and copies.
+travels on the cache, so that it follows beams and copies. `advance` is the one step that all of them take.
 """
 
 import inspect
-from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from transformers import GenerationConfig, GenerationMixin
-from transformers.generation import GenerationMode
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.backbone import no_logits, states_before
-from numvalue.modeling.compat import CACHE
-from numvalue.modeling.inputs import check_shape
-
-if TYPE_CHECKING:
-    from numvalue.modeling.model import NumValueForCausalLM
+from numvalue.modeling.backbone import Request, keeping, run_backbone
+from numvalue.modeling.compat import CACHE, around_backbone, eager
+from numvalue.modeling.embedding import Encoded
+from numvalue.modeling.feed import Feed, build_feed
+from numvalue.modeling.guards import check_shape
+from numvalue.modeling.heads import Projected
+from numvalue.modeling.layout import Layout
+from numvalue.modeling.outputs import NumValueOutput
 
 _STATE = "numvalue_state"
-Inputs = tuple[Tensor, Tensor | None]  # the vectors for `run_backbone`, and the trail with their tokens
-_EXACT_MODES = (
-    GenerationMode.GREEDY_SEARCH,
-    GenerationMode.SAMPLE,
-    GenerationMode.BEAM_SEARCH,
-    GenerationMode.BEAM_SAMPLE,
-)
+_EXACT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
-@dataclass(frozen=True)
-class DecodingState:
+class DecodingState(NamedTuple):
     """What a cache must remember for us."""
 
     length: int  #: tokens in the cache
+    last: Tensor  #: (B, H), the state of the last token
+    place_history: Tensor | None
     generated: bool  #: whether `generate()` filled it last; the token that comes next is then the model's own
-    guessed: bool = False  #: whether it holds numbers that a bare `forward` took to be emitted
-    last: Tensor | None = None  #: (B, H), the state of the last token
-    trail: Tensor | None = None  #: of all tokens, with `emitted_places`
+    guessed: bool  #: whether it holds numbers that a bare `forward` took to be emitted
 
 
-@dataclass(frozen=True)
-class Step:
-    """What one pass of decoding needs beyond the backbone's own inputs."""
+class Step(NamedTuple):
+    """One pass of decoding."""
 
-    vectors: Tensor | None  #: (B, t, E), for `run_backbone`
-    state: DecodingState  #: for the cache afterwards, still without `last`
+    feed: Feed
+    before: DecodingState | None = None
+    generated: bool = False
+
+    @around_backbone
+    def run(self, backbone: Any, mask: Any, positions: Any, keep: int | Tensor, inputs: Any) -> NumValueOutput:
+        """Run the pass, and leave the state after it on the cache."""
+        feed, before, generated = self
+        done = run_backbone(backbone, Request(feed._replace(mask=mask, positions=positions), keeping(keep), inputs))
+        cached, guessed = (before.length, before.guessed) if before else (0, False)
+        remember(done.output.get(CACHE, inputs[CACHE]), feed, done.states, guessed, generated, cached)
+        return NumValueOutput.of(done.output)
 
 
-def remember(cache: Any, state: DecodingState, states: Tensor) -> None:
-    """Leave `state` on the cache, with the last of `states` (B, T, H)."""
+@eager
+def remember(cache: Any, feed: Feed, states: Tensor, guessed: bool, generated: bool = False, cached: int = 0) -> None:
+    """Leave on the cache the state after `feed`, which followed `cached` tokens."""
     if cache is not None:
-        setattr(cache, _STATE, replace(state, last=states[:, -1].detach().clone()))
+        length, last = cached + feed.ids.shape[1], states[:, -1].detach().clone()
+        setattr(cache, _STATE, DecodingState(length, last, feed.place_history, generated, guessed))
 
 
-def recall(cache: Any) -> DecodingState | None:
+@eager
+def recall(cache: Any, *, wants_whole_text: bool = False) -> DecodingState | None:
     """The state on a cache that holds tokens, and None for no cache or an empty one."""
-    length = 0 if cache is None else int(cache.get_seq_length())
-    if length == 0:
+    if (length := 0 if cache is None else int(cache.get_seq_length())) == 0:
         return None
     state: DecodingState | None = getattr(cache, _STATE, None)
     if state is None or state.length != length:
@@ -69,124 +72,32 @@ def recall(cache: Any) -> DecodingState | None:
             "This cache was cropped, or filled by another model, so the state before its next token is lost. "
             "Pass the whole text without the cache."
         )
+    if wants_whole_text:
+        raise NumValueError("labels and output_number_states need the whole text. Leave out the cache.")
     return state
 
 
-def continue_cache(
-    model: "NumValueForCausalLM",
-    input_ids: Tensor,
-    mask: Tensor | None,
-    given_mask: Tensor,
-    state: DecodingState,
-) -> Inputs:
-    """For tokens that follow a filled cache."""
-    assert state.last is not None
-    if len(state.last) != len(input_ids):
-        raise NumValueError(
-            f"The cache was filled with {len(state.last)} rows, not {len(input_ids)}. Pass the whole text without it."
-        )
-    vectors, emitted = model._given_vectors(input_ids, mask, given_mask)
-    if emitted[:, 1:].any():
-        raise NumValueError(
-            "After a filled cache, only the first new token can be an emitted <num>: a later one needs the state "
-            "before it. Mark the numbers with given_mask, feed one token at a time, or leave out the cache."
-        )
-    return _emit(model, input_ids, vectors, emitted, state)
-
-
-def _emit(
-    model: "NumValueForCausalLM", input_ids: Tensor, vectors: Tensor | None, emitted: Tensor, state: DecodingState
-) -> Inputs:
-    """With proj(h) in `vectors` where the first new token is an `emitted` `<num>`."""
-    assert state.last is not None
-    projected = model.num_projection(state.last[:, None])
-    own = projected.vectors if vectors is None else projected.vectors.to(vectors)
-    emitted = emitted.to(own.device)
-    vectors = torch.where(emitted[..., None], own, 0 if vectors is None else vectors)
-    return model._with_places(input_ids, vectors, projected.lengths.to(own.device) * emitted, state.trail)
-
-
-def _replay(
-    model: "NumValueForCausalLM",
-    input_ids: Tensor,
-    mask: Tensor | None,
-    given_mask: Tensor,
-    position_ids: Any,
-) -> Inputs:
-    """For a whole text, as stepwise decoding gives them. One pass per emitted number."""
-    prompt = given_mask.shape[1]  # read alone: digits that the model appends do not change a given value
-    vectors, emitted = model._given_vectors(
-        input_ids[:, :prompt], None if mask is None else mask[:, :prompt], given_mask
-    )
-    lengths = torch.zeros_like(input_ids)
-    if prompt == input_ids.shape[1] and not emitted.any():
-        return model._with_places(input_ids, vectors, lengths, None)
-    vectors = F.pad(vectors, (0, 0, 0, input_ids.shape[1] - prompt))
-    emitted = torch.cat([emitted, input_ids[:, prompt:] == model.config.num_token_id], 1)
-    order = emitted.cumsum(1) * emitted
-    inputs = {"attention_mask": mask, "position_ids": position_ids, "use_cache": False}
-    for turn in range(1, int(order.max()) + 1):
-        rows, columns = (order == turn).nonzero(as_tuple=True)
-        placed, _ = model._with_places(input_ids, vectors, lengths, None)
-        states = model._run(input_ids, placed, no_logits, **inputs).states
-        projected = model.num_projection(states_before(states, mask, rows, columns))
-        vectors = vectors.index_put((rows, columns), projected.vectors.to(vectors))
-        lengths[rows, columns] = projected.lengths.to(lengths)
-    return model._with_places(input_ids, vectors, lengths, None)
-
-
-def _resume(
-    model: "NumValueForCausalLM",
-    input_ids: Tensor,
-    mask: Tensor | None,
-    given_mask: Tensor,
-    new: int,
-    state: DecodingState,
-) -> Inputs:
-    """For the part of a prompt that the caller's cache does not hold yet."""
-    if state.guessed:
-        raise NumValueError(
-            "This cache was filled by forward() without given_mask, so its numbers were not given their values. "
-            "Fill it with given_mask=torch.ones_like(input_ids, dtype=torch.bool)."
-        )
-    mask = None if mask is None else mask[:, -input_ids.shape[1] :]
-    given_mask = given_mask[:, -new:].clone()
-    if state.generated:
-        given_mask[:, 0] = False
-    else:
-        numbers, cut = model._read(input_ids, mask), input_ids.shape[1] - new
-        if ((numbers.starts < cut) & (numbers.ends > cut)).any():
-            raise NumValueError("This cache ends inside a number of the prompt. End it before or after the number.")
-    return continue_cache(model, input_ids[:, -new:], None if mask is None else mask[:, -new:], given_mask, state)
-
-
-def _step(model: "NumValueForCausalLM", token: Tensor, state: DecodingState) -> Inputs | tuple[None, None]:
-    """For the `token` (B, 1) that each row has just written."""
-    is_num = token == model.config.num_token_id
-    if is_num.is_cpu and state.trail is None and not is_num.any():  # elsewhere, to ask would be to wait for the device
-        return None, None
-    return _emit(model, token, None, is_num, state)
+def select_rows(cache: Any, rows: Tensor) -> Any:
+    """Keep these rows of any model's cache, in this order, with our state if it has one."""
+    cache.reorder_cache(rows)
+    if (state := getattr(cache, _STATE, None)) is not None:
+        history = None if state.place_history is None else state.place_history[rows.to(state.place_history.device)]
+        setattr(cache, _STATE, state._replace(last=state.last[rows.to(state.last.device)], place_history=history))
+    return cache
 
 
 def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None:
     mode = config.get_generation_mode(arguments.get("assistant_model"))
-    for used, name, reason in (
-        (mode not in _EXACT_MODES, mode.value, "it does not feed one chosen token at a time"),
-        (
-            arguments.get("custom_generate") is not None,
-            "custom_generate",
-            "it may not follow the given/emitted rule",
-        ),
-        (arguments.get("inputs_embeds") is not None, "inputs_embeds", "values are read from token ids"),
-        (config.prefill_chunk_size is not None, "prefill_chunk_size", "a chunk may end inside a number"),
-        (
-            config.guidance_scale not in (None, 1),
-            "guidance_scale",
-            "the second prompt's numbers would not be given",
-        ),
-        (config.token_healing, "token_healing", "it changes the prompt after its numbers are marked"),
-        (config.cache_implementation == "paged", "continuous batching", "it packs rows together"),
-    ):
+    inexact = {
+        mode.value: (mode.value not in _EXACT_MODES, "it does not feed one chosen token at a time"),
+        "custom_generate": (arguments.get("custom_generate") is not None, "it may not follow the given/emitted rule"),
+        "inputs_embeds": (arguments.get("inputs_embeds") is not None, "values are read from token ids"),
+        "prefill_chunk_size": (config.prefill_chunk_size is not None, "a chunk may end inside a number"),
+        "guidance_scale": (config.guidance_scale not in (None, 1), "the second prompt's numbers would not be given"),
+        "token_healing": (config.token_healing, "it changes the prompt after its numbers are marked"),
+        "continuous batching": (config.cache_implementation == "paged", "it packs rows together"),
+    }
+    for name, (used, reason) in inexact.items():
         if used:
             raise NumValueError(
                 f"A numvalue model cannot generate with {name}: {reason}. "
@@ -195,7 +106,7 @@ def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None
 
 
 class NumValueGenerationMixin(GenerationMixin):
-    """The parts of `NumValueForCausalLM` that `generate()` calls."""
+    """The half of `NumValueForCausalLM` that decodes."""
 
     @cached_property
     def _takes_cache(self) -> bool:
@@ -224,33 +135,87 @@ class NumValueGenerationMixin(GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, given_mask: Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        model: Any = self
         inputs: dict[str, Any] = self.backbone.prepare_inputs_for_generation(input_ids, **kwargs)
         new = inputs["input_ids"].shape[1]
-        cache, mask = kwargs.get(CACHE), kwargs.get("attention_mask")
-        first = kwargs.get("is_first_iteration", False)
+        cache, mask, first = kwargs.get(CACHE), kwargs.get("attention_mask"), kwargs.get("is_first_iteration", False)
         state = recall(cache) if first else getattr(cache, _STATE, None)
         given = input_ids.new_zeros(len(input_ids), 1) if given_mask is None else given_mask
-
-        vectors: Tensor | None
         if state is None and new == input_ids.shape[1]:
-            vectors, trail = _replay(model, input_ids, mask, given.bool(), kwargs.get("position_ids"))
+            step = self._replay(input_ids, mask, kwargs.get("position_ids"), given)
         elif state is not None and first:
-            vectors, trail = _resume(model, input_ids, mask, given.bool(), new, state)
+            step = self._resume(state, input_ids, mask, given, new)
         elif state is not None and new == 1:
-            vectors, trail = _step(model, inputs["input_ids"], state)
+            step = self.advance(state, inputs["input_ids"], None, None)
         else:
             raise NumValueError(
                 f"{type(self.backbone).__name__} does not decode one token at a time through a Cache, so the "
                 "state before an emitted number is lost. Generate with use_cache=False."
             )
-        length = new + (state.length if state else 0)
-        inputs["decoding_step"] = Step(vectors, DecodingState(length, generated=True, trail=trail))
-        return inputs
+        return {**inputs, "decoding_step": step._replace(generated=True)}
 
     def _reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:
-        cache.reorder_cache(beam_idx)
-        state = getattr(cache, _STATE)
-        trail = None if state.trail is None else state.trail[beam_idx.to(state.trail.device)]
-        setattr(cache, _STATE, replace(state, last=state.last[beam_idx.to(state.last.device)], trail=trail))
-        return cache
+        return select_rows(cache, beam_idx)
+
+    @eager
+    def advance(self, state: DecodingState, ids: Tensor, mask: Tensor | None, given_mask: Tensor | None) -> Step:
+        """The step for new tokens `ids` (B, t) after a filled cache. `mask` may cover the cache too."""
+        if len(state.last) != len(ids):
+            raise NumValueError(
+                f"The cache was filled with {len(state.last)} rows, not {len(ids)}. Pass the whole text without it."
+            )
+        if given_mask is None and ids.shape[1] == 1:
+            return Step(self._own_token(state, ids), state)
+        own_mask = None if mask is None else mask[:, -ids.shape[1] :]
+        layout = Layout.read(self.config, self.spellings, ids, own_mask, given_mask=given_mask)
+        if layout.emitted_nums[:, 1:].any():
+            raise NumValueError(
+                "After a filled cache, only the first new token can be an emitted <num>: a later one needs the state "
+                "before it. Mark the numbers with given_mask, feed one token at a time, or leave out the cache."
+            )
+        stand_in = self.num_projection(state.last[layout.rows.to(state.last.device)]) if self.config.num_token else None
+        return Step(build_feed(layout, self._encode_given(layout), stand_in, state.place_history), state)
+
+    def _own_token(self, state: DecodingState, token: Tensor) -> Feed:
+        """The fast path for the `token` (B, 1) that each row has just written. It never waits for the device."""
+        config = self.config
+        is_num = token == config.num_token_id
+        if not config.num_token or (is_num.is_cpu and not config.emitted_places and not is_num.any()):
+            return Feed(token)
+        projected: Projected = self.num_projection(state.last)
+        is_num = is_num.to(projected.vectors.device)
+        feed = Feed(token, None, None, torch.where(is_num, projected.vectors, 0)[:, None], config.num_token_id)
+        if not config.emitted_places:
+            return feed
+        lengths, table = projected.lengths[:, None] * is_num, self.num_encoder([]).places
+        return feed.with_emitted_places(lengths, table, self.spellings, state.place_history)
+
+    def _encode_given(self, layout: Layout) -> Encoded:
+        values = [value if given else None for value, given in zip(layout.values, layout.given.tolist(), strict=True)]
+        encoded: Encoded = self.num_encoder(values, layout.rows)
+        return encoded
+
+    def _replay(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, given_mask: Tensor) -> Step:
+        """The step for a whole text, as stepwise decoding has it. Each pass settles one more number in a row."""
+        layout = Layout.read(self.config, self.spellings, ids, mask, positions, given_mask=given_mask)
+        encoded = self._encode_given(layout)
+        feed = build_feed(layout, encoded)
+        for _ in range(int(layout.emitted_nums.sum(1).max())):
+            states = run_backbone(self.backbone, Request(feed)).states
+            feed = build_feed(layout, encoded, self.num_projection(layout.before_each(states)))
+        return Step(feed)
+
+    def _resume(self, state: DecodingState, ids: Tensor, mask: Tensor | None, given_mask: Tensor, new: int) -> Step:
+        """The step for the `new` tokens of a prompt that the caller's cache does not hold yet."""
+        if state.guessed:
+            raise NumValueError(
+                "This cache was filled by forward() without given_mask, so its numbers were not given their values. "
+                "Fill it with given_mask=torch.ones_like(input_ids, dtype=torch.bool)."
+            )
+        given_mask = given_mask[:, -new:].clone()
+        if state.generated:
+            given_mask[:, 0] = False
+        else:
+            layout = Layout.read(self.config, self.spellings, ids, None if mask is None else mask[:, -ids.shape[1] :])
+            if ((layout.starts < ids.shape[1] - new) & (layout.ends > ids.shape[1] - new)).any():
+                raise NumValueError("This cache ends inside a number of the prompt. End it before or after the number.")
+        return self.advance(state, ids[:, -new:], mask, given_mask)

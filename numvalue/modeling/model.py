@@ -1,101 +1,82 @@
-"""`NumValueForCausalLM`: a causal LM whose `<num>` embeddings come from the numbers' values."""
+"""`NumValueForCausalLM`: a causal LM that knows what its numbers are worth (arXiv:2601.09706).
+
+The tokenizer puts a `<num>` token before each number, and the number's own tokens stay. One of two vectors replaces
+the embedding of that `<num>`:
+
+- f(x), which an encoder computes from the value x. It is for a *given* number: one that the model only reads.
+- proj(h), which the projection computes from the hidden state h just before `<num>`. It is for an *emitted* number:
+  one that the model has to write, so that f(x) would show it the answer. `layout.py` decides which is which.
+
+h exists only after a pass, so `forward` runs the backbone twice. Pass one has f(x) at every number, and its
+cross-entropy is L_emb. Pass two has proj(h) at the emitted ones, and gives L_proj and the returned logits. L_rec, the
+cosine distance of proj(h) from a detached f(x), teaches the projection. Training minimises their weighted sum.
+
+With `place_values`, a learned vector for its place (units, tens, ...) is added to each digit of a given number. With
+`num_token=False` that is all there is: no `<num>`, f(x) or heads, and one pass, whose cross-entropy is L_proj.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite
 from numvalue.losses.targets import Targets
 from numvalue.losses.vocabulary import Vocabulary
-from numvalue.modeling.adapters import prepare_adapter
-from numvalue.modeling.backbone import Pass, Request, run_backbone
+from numvalue.modeling import guards
+from numvalue.modeling.backbone import Pass, router_loss, run_backbone
 from numvalue.modeling.card import CardMixin
-from numvalue.modeling.compat import CACHE
+from numvalue.modeling.compat import CACHE, around_backbone, eager
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.embedding import Encoded, Projection, ValueEmbedding
-from numvalue.modeling.emitted import place_vectors, trail_of
-from numvalue.modeling.generation import (
-    DecodingState,
-    NumValueGenerationMixin,
-    Step,
-    continue_cache,
-    recall,
-    remember,
-)
-from numvalue.modeling.inputs import check_inputs
-from numvalue.modeling.objective import LABELS_WITHHELD, warn_backward
-from numvalue.modeling.outputs import NumValueOutput
-from numvalue.modeling.passes import Call, run_passes
-from numvalue.modeling.prefix import SecondPass, Sharing
-from numvalue.modeling.routes import TrainerCheck, check_route
-from numvalue.modeling.values import Numbers, read_numbers, spelled_texts
+from numvalue.modeling.embedding import Encoded, PlaceEmbedding, ValueEmbedding
+from numvalue.modeling.feed import build_feed
+from numvalue.modeling.generation import NumValueGenerationMixin, recall, remember
+from numvalue.modeling.heads import Projection, RegisteredHead
+from numvalue.modeling.layout import Layout
+from numvalue.modeling.outputs import NumberStates, NumValueOutput
+from numvalue.modeling.prefix import Passes, SecondPass
+from numvalue.modeling.values import spelled_texts
 from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import parse_numeral
 
+Terms = dict[str, Tensor]  # the parts of the loss by name, each a sum that is divided by the count of labels
+_read_targets = eager(partial(Targets, shift=True))
+
 
 class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
-    """A backbone, an encoder f(x) and a projection proj(h). Make one with `attach` or `from_pretrained`."""
+    """A backbone, an encoder f(x), and heads, of which proj(h) is one. Make one with `attach` or `from_pretrained`."""
 
     config: NumValueConfig
     config_class = NumValueConfig
-    accepts_loss_kwargs = TrainerCheck()
-    _no_split_modules = ("ValueEmbedding", "Projection")
-    _keep_in_fp32_modules = ("num_encoder", "num_projection")  # which also keeps a quantiser off them
-    spellings: Tensor
-    #: How the last `forward` over a whole text made its projected pass.
+    accepts_loss_kwargs = guards.TrainerCheck()
+    _no_split_modules = ("ValueEmbedding", "PlaceEmbedding", "Projection", "RegisteredHead")
+    num_encoder: ValueEmbedding | PlaceEmbedding
+    num_projection: Projection
+    objective: Composite  #: the cross-entropy and the digit losses
+    spellings: Tensor  #: each token's text, by which the model reads digits from ids
+    #: How the last `forward` over a whole text made its second pass.
     last_second_pass: SecondPass | None = None
 
     def __init__(self, config: NumValueConfig, backbone: PreTrainedModel | None = None) -> None:
-        super().__init__(config)
-        self.backbone = AutoModelForCausalLM.from_config(config.text_config) if backbone is None else backbone
+        super().__init__(config, backbone)
         # Only our parts are cast: casting the wrapper would also round the backbone's float32 buffers.
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
         # A registered class may hold tensors that are no buffers, and from_pretrained would leave those without values.
         with torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext():
-            self.num_encoder = ValueEmbedding(config).to(first.device, first.dtype)
-            self.num_projection = Projection(config).to(last.device, first.dtype)
-            self.objective = _objective(config).to(last.device)
+            for name, make in _makers(config).items():
+                device = first.device if name == "num_encoder" else last.device
+                self.add_module(name, make(config).to(device, None if name == "objective" else first.dtype))
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
+        self._keep_in_fp32_modules = list(self.parts())  # which also keeps a quantiser off them
         self.post_init()
 
-    @torch.no_grad()
-    def initialize_weights(self) -> None:
-        """Fill what `from_pretrained` did not find in the checkpoint, such as non-persistent buffers."""
-        self.backbone.initialize_weights()
-        for part, make in (
-            (self.num_encoder, ValueEmbedding),
-            (self.num_projection, Projection),
-            (self.objective, _objective),
-        ):
-            unset = {name: each for name, each in _tensors(part).items() if not hasattr(each, "_is_hf_initialized")}
-            fresh = _tensors(make(self.config)) if unset else {}
-            for name, tensor in unset.items():
-                tensor.copy_(fresh[name])
-        if not hasattr(self.spellings, "_is_hf_initialized"):
-            self.spellings.zero_()
-
-    @classmethod
-    def register_for_auto_class(cls, auto_class: object = None) -> None:
-        """Do nothing, as `NumValueConfig` does."""
-
-    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
-        """Resize the backbone's vocabulary. Tokens added after `attach` are never read as part of a number."""
-        return self.backbone.resize_token_embeddings(*args, **kwargs)
-
-    def embed_numbers(self, numbers: Sequence[str]) -> Tensor:
-        """f(x) for numbers written as text, such as `["12.5", "-3e8"]`: shape (N, E)."""
-        if isinstance(numbers, str) or not all(isinstance(text, str) for text in numbers):
-            raise NumValueError("embed_numbers takes a list of strings, such as ['12.5']: a float is not exact.")
-        values = [parse_numeral(text) for text in numbers]
-        return self.num_encoder(values).vectors
-
+    @around_backbone
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -115,13 +96,13 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         return_dict: bool | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Logits from the projected pass, where given numbers have f(x) and emitted ones proj(h).
+        """Logits where given numbers have f(x) and emitted ones proj(h), and with `labels` the loss.
 
         Args:
             input_ids, attention_mask, position_ids: (B, T), as for the backbone.
             labels: (B, T), unshifted. A number is given if its `<num>` and its own tokens are all -100.
-            given_mask: (B, T) bool. A number is given if this marks its `<num>` and none of its tokens is
-                labelled. With neither this nor `labels`, no number is given.
+            given_mask: (B, T) bool. If passed, only the numbers whose `<num>` it marks can be given, and a labelled
+                one still is not. With neither this nor `labels`, no number is given. `generate()` marks the prompt.
             digit_weights: (B, T), for each label, its weight in the digit losses. 0 takes it out of them.
             loss_only: return no logits, and compute none at a position that predicts no label.
             output_number_states: also return f(x) and proj(h) at each `<num>`.
@@ -130,120 +111,162 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
             A `NumValueOutput`. Its `loss` is the weighted sum of `loss_terms` in training mode, and
             `loss_terms["proj"]` in eval mode.
         """
+        cache, step = past_key_values if cache is None else cache, kwargs.pop("decoding_step", None)
+        use_cache = False if use_cache is None and cache is None and labels is not None else use_cache
+        inputs = {**kwargs, CACHE: cache, "use_cache": use_cache}
+        guards.prepare_adapter(self, labels)
         if input_ids is None or kwargs.get("inputs_embeds") is not None:
             raise NumValueError("A numvalue model reads values from token ids. Pass input_ids, not inputs_embeds.")
-        prepare_adapter(self, training=self.training and labels is not None)
-        cache = past_key_values if cache is None else cache
-        if use_cache is None and labels is not None and cache is None:
-            use_cache = False
-        step: Step | None = kwargs.pop("decoding_step", None)
-        inputs = {"attention_mask": attention_mask, "position_ids": position_ids, **kwargs}
-        caching = {CACHE: cache, "use_cache": use_cache}
+        if step is None:  # generate() brings a step, and has checked its inputs
+            guards.check_text(input_ids, attention_mask, position_ids, kwargs, labels=labels, given_mask=given_mask)
+            guards.check_loss(labels, logits_to_keep, num_items_in_batch, loss_only or digit_weights is not None)
+            if state := recall(cache, wants_whole_text=labels is not None or output_number_states):
+                step = self.advance(state, input_ids, attention_mask, given_mask)
+        if step is not None:  # decoding takes one pass: h is known from the step before
+            return step.run(self.backbone, attention_mask, position_ids, logits_to_keep, inputs).as_asked(return_dict)
 
-        def keep(states: Tensor) -> Tensor:
-            return states[:, -logits_to_keep:] if isinstance(logits_to_keep, int) else states[:, logits_to_keep]
+        # Read where the numbers are and which are given, and compute f(x) for each.
+        layout = Layout.read(self.config, self.spellings, input_ids, attention_mask, position_ids, labels, given_mask)
+        encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback)
+        targets = None if labels is None else _read_targets(labels, weights=digit_weights, total=num_items_in_batch)
+        passes = Passes(self.backbone, layout, targets, loss_only, logits_to_keep, inputs)
 
-        if step is None:
-            check_inputs(input_ids, labels, given_mask, logits_to_keep, inputs)
-            check_route(inputs)
-            if labels is None and num_items_in_batch is not None:
-                raise NumValueError(LABELS_WITHHELD)
-            if labels is None and (loss_only or digit_weights is not None):
-                raise NumValueError("loss_only and digit_weights are for the loss. Pass labels too.")
-            if (state := recall(cache)) is not None:
-                if labels is not None or output_number_states:
-                    raise NumValueError("labels and output_number_states need the whole text. Leave out the cache.")
-                step = self._cached_step(input_ids, attention_mask, given_mask, state)
+        # Pass one has f(x) at every number. If one is emitted, these logits have seen it, and serve only L_emb.
+        feed = build_feed(layout, encoded)
+        first = last = run_backbone(self.backbone, passes.first(feed))
+        terms = self._first_terms(first, targets, passes.needs_second)
 
-        if step is not None:
-            last = self._run(input_ids, step.vectors, keep, **inputs, **caching)
-            remember(last.output.get(CACHE, cache), step.state, last.states)
-            output = NumValueOutput.of(last.output)
-        else:
-            call = Call(
-                input_ids=input_ids,
-                labels=labels,
-                given_mask=given_mask,
-                digit_weights=digit_weights,
-                num_items_in_batch=num_items_in_batch,
-                keep=keep,
-                inputs=inputs,
-                caching=caching,
-                loss_only=loss_only,
-                output_number_states=output_number_states,
-            )
-            output = run_passes(self, call)
-        return output.to_tuple() if return_dict is False else output
+        # Each head reads h, the state before a <num>. h has seen the values of the earlier numbers only.
+        predictions, head_terms = self._run_heads(layout.before_each(first.states), layout, encoded, targets)
 
-    @cached_property
-    def _sharing(self) -> Sharing:
-        return Sharing.of(self.backbone)
+        # Pass two has proj(h) in place of f(x) at the emitted numbers. With none emitted, pass one stands for it.
+        if passes.needs_second:
+            feed = build_feed(layout, encoded, stand_in=predictions["projection"])
+            last = run_backbone(self.backbone, passes.second(feed, first))
+        self.last_second_pass = passes.report
 
-    def _bound_objective(self) -> Composite:
-        """It learns the tokens from `spellings`, which a checkpoint fills only after the model is built."""
+        # Return the last pass's logits, and with labels the sum of the terms.
+        output = passes.output(last) | _about_numbers(layout, encoded, predictions, output_number_states)
+        remember(output.get(CACHE), feed, last.states, guessed=labels is None and given_mask is None and layout.emits)
+        if targets is not None:
+            terms = self._last_terms(last, targets, loss_only, terms | head_terms)
+            output |= {"loss": self._loss(terms, targets), "loss_terms": terms}
+        elif self.training and layout.values and output["logits"].requires_grad:
+            output["logits"].register_hook(guards.refuse_backward)
+        return NumValueOutput.of(output).as_asked(return_dict)
+
+    @eager
+    def _first_terms(self, first: Pass, targets: Targets | None, before_second: bool) -> Terms:
+        """L_emb, unless it is the same as L_proj, and a mixture of experts' own loss."""
+        terms = {}
+        if targets is not None and before_second:
+            objective = self.bound_objective()
+            batch = objective.read(first.output["logits"], targets, cross_entropy=True, selected=True)
+            terms["emb"] = objective.cross_entropy(batch)
+        if targets is not None and (router := router_loss(self.backbone, first.output, targets)) is not None:
+            terms["router"] = router
+        return terms
+
+    @eager
+    def _run_heads(
+        self, states: Tensor, layout: Layout, encoded: Encoded, targets: Targets | None
+    ) -> tuple[dict[str, Any], Terms]:
+        """Each head's prediction, by name. With labels also their terms, among which is the projection's L_rec."""
+        predictions, terms = {}, {}
+        for name in ["projection", *sorted(self.config.heads)] if self.config.num_token else []:
+            head = getattr(self, f"num_{name}")
+            predictions[name] = head(states)
+            if targets is not None:
+                sums = head.losses(predictions[name], layout, encoded)
+                terms.update({term: targets.share(total) for term, total in sums.items()})
+        return predictions, terms
+
+    @eager
+    def _last_terms(self, last: Pass, targets: Targets, selected: bool, earlier: Terms) -> Terms:
+        """L_proj and the digit losses, which read the last pass, together with the `earlier` terms."""
+        objective = self.bound_objective()
+        batch = objective.read(last.output["logits"], targets, cross_entropy=True, selected=selected)
+        proj = objective.cross_entropy(batch)
+        own = {"emb": proj, "proj": proj, "rec": earlier["rec"]} if self.config.num_token else {"proj": proj}
+        return own | objective.added(batch) | earlier
+
+    @eager
+    def _loss(self, terms: Terms, targets: Targets) -> Tensor:
+        """In eval mode L_proj alone: the cross-entropy of the returned logits, and so an honest log-perplexity."""
+        if not self.training:
+            loss = terms["proj"].clone()
+            if loss.requires_grad and len(terms) > 1:
+                loss.register_hook(guards.warn_backward)
+            return loss
+        weights = {name: getattr(self.config, f"{name}_weight") for name in ("emb", "proj", "rec")} | {
+            "router": 1,
+            "length": 1,
+        }
+        weights |= {name: getattr(self, f"num_{name}").loss_weight for name in self.config.heads}
+        digit_losses = self.objective.weigh(terms, terms["proj"], targets)
+        return sum((weight * terms[name] for name, weight in weights.items() if name in terms), digit_losses)
+
+    def bound_objective(self) -> Composite:
+        """`objective` learns the tokens from `spellings`, which a checkpoint fills only after the model is built."""
         if self.objective.vocabulary is None:
             self.objective.bind(Vocabulary(spelled_texts(self.spellings)))
         return self.objective
 
-    def _loss(self, terms: dict[str, Tensor], targets: Targets) -> Tensor:
-        if not self.training:
-            loss = terms["proj"].clone()
-            if loss.requires_grad:
-                loss.register_hook(warn_backward)
-            return loss
-        added = self.objective.weigh(terms, terms["proj"], targets)
-        own = (getattr(self.config, f"{name}_weight") * terms[name] for name in ("emb", "proj", "rec"))
-        return sum(own, added + terms.get("router", 0) + terms.get("length", 0))
+    def parts(self) -> dict[str, nn.Module]:
+        """The encoder and the heads, by attribute: what an adapter must train in full, and keep in float32."""
+        return {name: getattr(self, name) for name in _makers(self.config) if name != "objective"}
 
-    def _cached_step(
-        self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor | None, state: DecodingState
-    ) -> Step:
-        """A caller's own decoding loop: new tokens after a filled cache."""
-        new = input_ids.shape[1]
-        given = torch.zeros_like(input_ids) if given_mask is None else given_mask
-        vectors, trail = continue_cache(self, input_ids, None if mask is None else mask[:, -new:], given.bool(), state)
-        return Step(vectors, DecodingState(state.length + new, generated=False, guessed=state.guessed, trail=trail))
+    def embed_numbers(self, numbers: Sequence[str]) -> Tensor:
+        """f(x) for numbers written as text, such as `["12.5", "-3e8"]`: shape (N, E)."""
+        if not self.config.num_token:
+            raise NumValueError("With num_token=False a model has no f(x). Attach without that option to get one.")
+        if isinstance(numbers, str) or not all(isinstance(text, str) for text in numbers):
+            raise NumValueError("embed_numbers takes a list of strings, such as ['12.5']: a float is not exact.")
+        return self.num_encoder([parse_numeral(text) for text in numbers]).vectors
 
-    def _request(
-        self, input_ids: Tensor, vectors: Tensor | None, select: Callable[[Tensor], Tensor], **inputs: Any
-    ) -> Request:
-        present = {name: value for name, value in inputs.items() if value is not None}
-        return Request(input_ids, self.config.num_token_id, vectors, select, present)
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
+        """Resize the backbone's vocabulary. Tokens added after `attach` are never read as part of a number."""
+        return self.backbone.resize_token_embeddings(*args, **kwargs)
 
-    def _run(
-        self, input_ids: Tensor, vectors: Tensor | None, select: Callable[[Tensor], Tensor], **inputs: Any
-    ) -> Pass:
-        return run_backbone(self.backbone, self._request(input_ids, vectors, select, **inputs))
-
-    def _read(self, input_ids: Tensor, mask: Tensor | None) -> Numbers:
-        return read_numbers(input_ids, mask, self.spellings, self.config.num_token_id, self.config.place_values)
-
-    def _given_vectors(self, input_ids: Tensor, mask: Tensor | None, given_mask: Tensor) -> tuple[Tensor, Tensor]:
-        """(B, T, E) with f(x) at the given numbers, and (B, T) bool, set at each other `<num>`."""
-        numbers = self._read(input_ids, mask)
-        given = numbers.has_value & given_mask[numbers.rows, numbers.starts]
-        values = [value if use else None for value, use in zip(numbers.values, given.tolist(), strict=True)]
-        vectors = self.num_encoder(values, numbers.rows).placed(numbers, given, input_ids.shape)
-        emitted = torch.zeros_like(input_ids, dtype=torch.bool).index_put((numbers.rows, numbers.starts), ~given)
-        return vectors.to(input_ids.device), emitted
-
-    def _with_places(
-        self, input_ids: Tensor, vectors: Tensor, lengths: Tensor, before: Tensor | None, encoded: Encoded | None = None
-    ) -> tuple[Tensor, Tensor | None]:
-        """`vectors` (B, t, E) with the emitted digits' places, and the trail of all tokens so far. See `trail_of`."""
-        if not self.config.emitted_places:
-            return vectors, None
-        table = (encoded or self.num_encoder([])).places
-        assert table is not None
-        trail = trail_of(input_ids, lengths, self.spellings, before)
-        return vectors + place_vectors(trail, table, input_ids.shape[1]).to(vectors), trail
+    @torch.no_grad()
+    def initialize_weights(self) -> None:
+        """Fill what `from_pretrained` did not find in the checkpoint, such as non-persistent buffers."""
+        super().initialize_weights()
+        for part, make in _makers(self.config).items():
+            tensors = _tensors(getattr(self, part))
+            unset = [name for name, each in tensors.items() if not hasattr(each, "_is_hf_initialized")]
+            fresh = _tensors(make(self.config)) if unset else {}
+            for name in unset:
+                tensors[name].copy_(fresh[name])
+        if not hasattr(self.spellings, "_is_hf_initialized"):
+            self.spellings.zero_()
 
 
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return dict(chain(module.named_parameters(), module.named_buffers()))
+def _makers(config: NumValueConfig) -> dict[str, Callable[[NumValueConfig], nn.Module]]:
+    """What builds each of our modules. A stored optimizer depends on their order, and peft refuses a `ModuleDict`."""
+    if not config.num_token:
+        return {"num_encoder": PlaceEmbedding, "objective": _objective}
+    heads = {f"num_{name}": partial(RegisteredHead, name=name) for name in sorted(config.heads)}
+    return {"num_encoder": ValueEmbedding, "num_projection": Projection, "objective": _objective, **heads}
 
 
 def _objective(config: NumValueConfig) -> Composite:
     objective = Composite(config.losses, config.cross_entropy, stored=True)
     objective.allocate(config.spelling_shape[0])
     return objective
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+@eager
+def _about_numbers(layout: Layout, encoded: Encoded, predictions: dict[str, Any], states: bool) -> dict[str, Any]:
+    """The fields that `NumValueOutput` adds for the numbers."""
+    about: dict[str, Any] = {"head_predictions": {name: predictions[name] for name in layout.config.heads} or None}
+    if encoded.fallback_count:
+        about["fallback_count"] = layout.ids.new_tensor(encoded.fallback_count)
+    if states:
+        vectors = (encoded.vectors, predictions["projection"].vectors.to(encoded.vectors)) if predictions else ()
+        about["number_states"] = NumberStates(torch.stack([layout.rows, layout.starts], 1), layout.given, *vectors)
+    return about

@@ -1,15 +1,26 @@
-"""The shared prefix: up to a row's first emitted number the two passes agree, so the second need not repeat it."""
+"""How the two passes are run. Up to a row's first emitted number they agree, so the second need not repeat that prefix.
+
+This saves time, and changes no result.
+"""
 
 import inspect
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from numvalue.modeling.compat import CACHE
+from numvalue.losses.targets import Targets
+from numvalue.modeling.backbone import Pass, Request, keeping, no_logits
+from numvalue.modeling.compat import CACHE, eager
+from numvalue.modeling.feed import Feed
+from numvalue.modeling.layout import Layout
+
+Inputs = dict[str, Any]  # the backbone's arguments but the text
+_SHARING: WeakKeyDictionary[Any, tuple[str, bool]] = WeakKeyDictionary()  # by backbone
 
 
 class SecondPass(NamedTuple):
@@ -20,38 +31,32 @@ class SecondPass(NamedTuple):
     reason: str = ""  #: why nothing was shared
 
 
-class Sharing(NamedTuple):
-    """What a backbone's architecture allows."""
-
-    obstacle: str  #: to any sharing
-    by_row: bool  #: whether each row may go on from a column of its own
-
-    @classmethod
-    def of(cls, backbone: Any) -> "Sharing":
-        if (
-            getattr(backbone, "_is_stateful", False)
-            or not backbone._supports_default_dynamic_cache()
-            or not {type(layer) for layer in DynamicCache(config=backbone.config).layers}
-            <= {DynamicLayer, DynamicSlidingWindowLayer}
-        ):
-            return cls("the backbone keeps a state that cannot be wound back", False)
-        if any(hasattr(module, "create_position_ids_from_input_ids") for module in backbone.modules()):
-            return cls("the backbone counts positions otherwise after a cache", False)  # RoBERTa's kind
-        config = backbone.config.get_text_config()
-        rope = str(getattr(config, "rope_parameters", None))
-        rescales = "dynamic" in rope or "longrope" in rope  # by the greatest position that a call holds
-        rescales |= bool(getattr(config, "attn_temperature_tuning", False))  # by the cache's length, in Llama 4
-        return cls("", "position_ids" in inspect.signature(backbone.forward).parameters and not rescales)
+def _sharing(backbone: Any) -> tuple[str, bool]:
+    """What in its architecture forbids any sharing, and whether each row may go on from a column of its own."""
+    if (
+        getattr(backbone, "_is_stateful", False)
+        or not backbone._supports_default_dynamic_cache()
+        or not {type(layer) for layer in DynamicCache(config=backbone.config).layers}
+        <= {DynamicLayer, DynamicSlidingWindowLayer}
+    ):
+        return "the backbone keeps a state that cannot be wound back", False
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in backbone.modules()):
+        return "the backbone counts positions otherwise after a cache", False  # RoBERTa's kind
+    config = backbone.config.get_text_config()
+    rope = str(getattr(config, "rope_parameters", None))
+    rescales = "dynamic" in rope or "longrope" in rope  # by the greatest position that a call holds
+    rescales |= bool(getattr(config, "attn_temperature_tuning", False))  # by the cache's length, in Llama 4
+    return "", "position_ids" in inspect.signature(backbone.forward).parameters and not rescales
 
 
-def obstacle(backbone: Any, inputs: dict[str, Any]) -> str:
+def _obstacle(backbone: Any, inputs: Inputs) -> str:
     """Why these inputs, or the backbone's present settings, need two full passes, if they do."""
     config = backbone.config
     given = {name for name, value in inputs.items() if value is not None and value is not False}
     # Other inputs may run along the tokens (token types), or ask for outputs that do (hidden states).
     given |= {name for name in ("output_hidden_states", "output_attentions") if getattr(config, name)}
-    if others := given - {"attention_mask", "position_ids"}:
-        return f"the call has {', '.join(sorted(others))}"
+    if given:
+        return f"the call has {', '.join(sorted(given))}"
     for module in backbone.modules() if backbone.training else ():
         if vars(module).get("gradient_checkpointing") or type(module).__name__ == "CheckpointWrapper":
             return "gradient checkpointing keeps no cache"
@@ -73,13 +78,12 @@ class SharedPrefix:
     cache: DynamicCache
 
     @classmethod
-    def plan(cls, changed: Tensor, inputs: dict[str, Any], by_row: bool) -> "SharedPrefix | None":
+    def plan(cls, changed: Tensor, feed: Feed, by_row: bool) -> "SharedPrefix | None":
         """Windows that cover `changed` (B, T) bool, or None if they would cover all."""
         count, total = changed.shape
         columns = torch.arange(total, device=changed.device)
         starts, ends = columns.where(changed, total).amin(1), (columns + 1).where(changed, 0).amax(1)
-        mask = inputs["attention_mask"]
-        if by_row and mask is not None and inputs["position_ids"] is None:
+        if by_row and (mask := feed.mask) is not None and feed.positions is None:
             by_row = bool((mask[:, 1:] <= mask[:, :-1]).all())  # else backbones differ in how they count positions
         rows = changed.any(1).nonzero() if by_row else torch.arange(count, device=changed.device)[:, None]
         if not len(rows):
@@ -93,9 +97,6 @@ class SharedPrefix:
             return None
         # A cache without a config keeps sliding layers whole.
         return cls(rows, starts + columns[:width], length, least == length and len(rows) == count, DynamicCache())
-
-    def first_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return {**inputs, CACHE: self.cache, "use_cache": True}
 
     def is_filled(self, total: int) -> bool:
         """Whether the backbone did put all `total` columns into the cache."""
@@ -112,9 +113,10 @@ class SharedPrefix:
         """`states` (B, T, H) with `window` (R, W, H) in its place."""
         return states.index_put((self.rows.to(states.device), self.columns.to(states.device)), window)
 
-    def second_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Cut the cache back to what stands before the windows."""
-        mask, positions = inputs["attention_mask"], inputs["position_ids"]
+    def cut(self, feed: Feed) -> Feed:
+        """`feed` cut to the windows, with the cache cut back to what stands before them."""
+        _, mask, positions, vectors, *_ = feed
+        assert vectors is not None
         if positions is not None:
             positions = self.window(positions.expand(len(self.cache.layers[0].keys), -1))
         if self.aligned:
@@ -130,7 +132,7 @@ class SharedPrefix:
             seen = torch.cat([before, self.columns], 1)
             mask = (seen >= 0).long() if mask is None else mask[self.rows, seen.clamp(min=0)] * (seen >= 0)
             positions = self.columns if positions is None else positions
-        return {**self.first_inputs(inputs), "attention_mask": mask, "position_ids": positions}
+        return Feed(self.window(feed.ids), mask, positions, self.window(vectors), feed.num_token_id)
 
     def _moved(self, cached: Tensor, columns: Tensor) -> Tensor:
         """(B, heads, T, D) to (R, heads, P, D), at `columns` (R, P)."""
@@ -138,3 +140,72 @@ class SharedPrefix:
         lines = self.rows * heads + torch.arange(heads, device=columns.device)
         index = (lines[:, :, None] * total + columns[:, None]).to(cached.device)
         return cached.flatten(0, 2).index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+class Passes:
+    """The requests for the passes of one `forward`."""
+
+    @eager
+    def __init__(
+        self,
+        backbone: Any,
+        layout: Layout,
+        targets: Targets | None,
+        loss_only: bool,
+        keep: int | Tensor,
+        inputs: Inputs,
+    ) -> None:
+        self._backbone, self._layout, self._targets, self._inputs = backbone, layout, targets, inputs
+        self._loss_only = loss_only
+        self._keep = targets.select if targets is not None and loss_only else keeping(keep)
+        self._prefix: SharedPrefix | None = None
+        # Under FSDP each pass gathers weights, so every process must make as many.
+        self.needs_second = layout.config.num_token and (layout.emits or torch.distributed.is_initialized())
+        #: What the second pass is.
+        self.report = SecondPass("none", 0, "no number is emitted" if layout.config.num_token else "there is no <num>")
+
+    @eager
+    def first(self, feed: Feed) -> Request:
+        """Before a second pass, it builds logits only for L_emb."""
+        if not self.needs_second:
+            return Request(feed, self._keep, self._inputs)
+        self._prefix, reason = self._plan(feed)
+        self.report = SecondPass("full", feed.ids.numel(), reason)
+        caching = {CACHE: self._prefix.cache if self._prefix else None, "use_cache": bool(self._prefix)}
+        return Request(feed, no_logits if self._targets is None else self._targets.select, self._inputs | caching)
+
+    @eager
+    def second(self, feed: Feed, first: Pass) -> Request:
+        first.output["logits"] = None  # so that the two passes' logits are never in memory together
+        if (prefix := self._prefix) and not prefix.is_filled(feed.ids.shape[1]):
+            prefix, self.report = None, self.report._replace(reason="the backbone did not fill the cache")
+        if prefix is None:
+            return Request(feed, self._keep, self._inputs)
+        self.report = SecondPass("shared_prefix", prefix.columns.numel())
+        routers = {"output_router_logits": False} if "aux_loss" in first.output else {}
+        inputs = {**self._inputs, CACHE: prefix.cache, "use_cache": True, **routers}
+        return Request(prefix.cut(feed), lambda window: self._keep(prefix.put(first.states, window)), inputs)
+
+    @eager
+    def output(self, last: Pass) -> dict[str, Any]:
+        """What the last pass returned, less what nobody asked for."""
+        output = {"logits": last.output["logits"]} if self.report.kind == "shared_prefix" else dict(last.output)
+        return output | {"logits": None} if self._loss_only else output
+
+    def _plan(self, feed: Feed) -> tuple[SharedPrefix | None, str]:
+        """The prefix to share, or the reason why there is none."""
+        backbone, inputs, targets = self._backbone, self._inputs, self._targets
+        if self._layout.config.second_pass == "full":
+            return None, "second_pass is 'full'"
+        if inputs[CACHE] is not None or inputs["use_cache"] is not False:
+            return None, "a cache is to be returned"
+        obstacle, by_row = _SHARING[backbone] = _SHARING.get(backbone) or _sharing(backbone)
+        if reason := obstacle or _obstacle(backbone, inputs):
+            return None, reason
+        changed = self._layout.emitted_nums.cumsum(1) > 0  # where the second pass differs, and its logits are of use
+        if self._loss_only and targets is not None:
+            changed &= torch.zeros_like(changed).index_put((targets.rows, targets.columns), changed.new_ones(()))
+        elif backbone.training and feed.mask is not None:
+            changed &= feed.mask != 0
+        prefix = SharedPrefix.plan(changed, feed, by_row)
+        return prefix, "" if prefix else "the rows begin with an emitted number"

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.backbone import Request, no_logits, run_backbone
+from numvalue.modeling.backbone import Request, run_backbone
+from numvalue.modeling.embedding import ValueEmbedding
+from numvalue.modeling.feed import Feed
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.values import NumberDigits
 from numvalue.numerals import parse_numeral
@@ -19,12 +21,16 @@ _OWN_SHARE = 0.3  # of a gentle start: the size of what depends on the value, ag
 
 @torch.no_grad()
 def make_room(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any]:
-    """Add `<num>` to a backbone, and return the sizes that our parts must fit. One that cannot work stays as it was."""
+    """Add `<num>` to a backbone, and return the sizes that our parts must fit. One that cannot work stays as it was.
+
+    Without `openers` nothing is added, and `token_id` is the count of tokens.
+    """
     rows, modes = len(backbone.get_input_embeddings().weight), {each: each.training for each in backbone.modules()}
     try:
         sizes = measure(backbone.eval(), token_id)
-        _add_row(backbone, token_id, openers)
-        _states(backbone, torch.full((1, 2), token_id, device=backbone.get_input_embeddings().weight.device), None)
+        if openers:
+            _add_row(backbone, token_id, openers)
+            _states(backbone, torch.full((1, 2), token_id, device=backbone.get_input_embeddings().weight.device), None)
     except (IndexError, RuntimeError) as error:  # such as a second table of tokens, which does not grow
         if len(backbone.get_input_embeddings().weight) != rows:
             backbone.resize_token_embeddings(rows)
@@ -52,8 +58,7 @@ def measure(backbone: Any, tokens: int) -> dict[str, Any]:
 
 
 def _states(backbone: Any, ids: Tensor, vectors: Tensor | None) -> Tensor:
-    inputs = {"attention_mask": torch.ones_like(ids), "use_cache": False}
-    return run_backbone(backbone, Request(ids, -1, vectors, no_logits, inputs)).states
+    return run_backbone(backbone, Request(Feed(ids, torch.ones_like(ids), vectors=vectors))).states
 
 
 def _probe(backbone: Any, ids: Tensor, like: Tensor) -> Tensor:
@@ -94,14 +99,17 @@ def _add_row(backbone: Any, token_id: int, openers: list[int]) -> None:
 @torch.no_grad()
 def start_gently(model: NumValueForCausalLM, word: int) -> None:
     """Start f(x) and proj(h) near the embedding of the token `word`, which the backbone knows before numbers."""
-    encoder, linear, embedding = model.num_encoder, model.num_projection.linear, model.get_input_embeddings()
+    encoder, embedding = model.num_encoder, model.get_input_embeddings()
+    if encoder.places is not None:
+        encoder.places.weight.mul_(_OWN_SHARE / 3)  # these are added to tokens that the backbone knows
+    if not isinstance(encoder, ValueEmbedding):
+        return
     known = embedding(torch.tensor([[word]], device=embedding.weight.device))[0, 0].float()
     known = known / _rms(known) / _OWN_SHARE
     size = _rms(encoder.network(NumberDigits.of([parse_numeral(text) for text in _NUMBERS], encoder.fallback.device)))
     encoder.anchor.copy_(known * size)
     encoder.fallback.mul_(size)
-    if encoder.places is not None:
-        encoder.places.weight.mul_(_OWN_SHARE / 3)  # these are added to tokens that the backbone knows
+    linear = model.num_projection.linear
     linear.bias.copy_(known * _rms(linear.weight) * linear.in_features**0.5)
 
 

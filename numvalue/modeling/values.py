@@ -1,8 +1,7 @@
-"""From token ids to the numbers that they spell, and from numbers to digit tensors."""
+"""From token ids to the text that they spell, from numbers to digit tensors, and the limits on a number's digits."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,13 +9,12 @@ from torch import Tensor
 
 from numvalue.errors import NumValueError, shorten
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.places import digit_places
-from numvalue.numerals import MARKED_NUMBER, MARKER, STOP, Numeral, marked_numeral
+from numvalue.numerals import MARKER, STOP, Numeral
 
 
 @dataclass(frozen=True)
 class NumberDigits:
-    """What an encoder reads: N values, exactly. `-12.50` has whole `[1, 2]` and fraction `[5, 0]`.
+    """What an encoder and a head's loss read: N values, exactly. `-12.50` has whole `[1, 2]` and fraction `[5, 0]`.
 
     Attributes:
         negative, negative_exponent: (N,) bool.
@@ -46,22 +44,15 @@ class NumberDigits:
             digits([each.exponent for each in numerals]),
         )
 
-
-@dataclass(frozen=True)
-class Numbers:
-    """The N `<num>` tokens of a batch, row by row. The tensors have shape (N,)."""
-
-    rows: Tensor
-    starts: Tensor  #: the column of `<num>`
-    ends: Tensor  #: one past the column of the number's last token
-    has_value: Tensor  #: False for a `<num>` that no number follows
-    values: list[Numeral | None]
-    places: Tensor | None  #: (3, K), if asked for: `digit_places`, with tokens counted over the flattened batch
-
-    def any_token(self, flags: Tensor) -> Tensor:
-        """(N,) whether `flags` (B, T) is set on a number's `<num>` or on one of its own tokens."""
-        before = torch.nn.functional.pad(flags.cumsum(1), (1, 0))
-        return before[self.rows, self.ends] > before[self.rows, self.starts]
+    @property
+    def value(self) -> Tensor:
+        """(N,) the nearest float64: about 16 digits are exact, and past 1.8e308 it is infinite."""
+        whole, fraction, exponent = (
+            ["".join(str(digit) for digit in row if digit >= 0) for row in part.tolist()]
+            for part in (self.whole, self.fraction, self.exponent)
+        )
+        numerals = map(Numeral, self.negative.tolist(), whole, fraction, self.negative_exponent.tolist(), exponent)
+        return torch.tensor([float(str(each)) for each in numerals], dtype=torch.float64, device=self.whole.device)
 
 
 def spelling_table(spellings: Sequence[bytes]) -> Tensor:
@@ -75,58 +66,33 @@ def spelled_texts(table: Tensor) -> list[str]:
     return [row.decode("latin-1") for row in table[:-1].cpu().numpy().view(f"S{table.shape[1]}")[:, 0]]
 
 
-class Spelled(NamedTuple):
-    """A batch as one byte string."""
+def spell(input_ids: Tensor, mask: Tensor | None, table: Tensor, num_token_id: int = -1) -> tuple[bytes, np.ndarray]:
+    """A batch (B, T) as one text, and for each byte the index of its token in the flattened batch.
 
-    text: bytes
-    token_of_byte: np.ndarray  #: counted over rows of `width`, each with one more token at its end
-    width: int
-
-    @property
-    def unpadded_tokens(self) -> np.ndarray:
-        """`token_of_byte`, counted over the batch as it is."""
-        return self.token_of_byte - self.token_of_byte // self.width
-
-
-@torch.compiler.disable
-def spell(input_ids: Tensor, mask: Tensor | None, table: Tensor, num_token_id: int | None = None) -> Spelled:
-    """For the grammar's own pattern to scan. That costs one copy to the host, and keeps a second parser out."""
+    The grammar's own pattern can then scan it. That costs one copy to the host, and keeps a second parser out.
+    """
     other = len(table) - 1
     ids = input_ids.clamp(max=other)
     if mask is not None:
         ids = ids.masked_fill(mask == 0, other)
     ids = torch.nn.functional.pad(ids, (0, 1), value=other)  # a number ends with its row
-    spelled = table[torch.cat([ids.flatten(), ids.new_tensor([num_token_id or 0])]).to(table.device)].cpu().numpy()
-    if num_token_id is not None and spelled[-1, 0] != ord(MARKER):
+    spelled = table[torch.cat([ids.flatten(), ids.new_tensor([num_token_id])]).to(table.device)].cpu().numpy()
+    if spelled[-1, 0] != ord(STOP if num_token_id < 0 else MARKER):
         raise NumValueError(
             "This model has no table of its tokens' digits. Make it with numvalue.attach, or load a whole checkpoint."
         )
-    token_of_byte, place = spelled[:-1].nonzero()
-    return Spelled(spelled[token_of_byte, place].tobytes(), token_of_byte, ids.shape[1])
+    tokens, offsets = spelled[:-1].nonzero()
+    return spelled[tokens, offsets].tobytes(), tokens - tokens // ids.shape[1]
 
 
-@torch.compiler.disable
-def read_numbers(
-    input_ids: Tensor, attention_mask: Tensor | None, table: Tensor, num_token_id: int, with_places: bool = False
-) -> Numbers:
-    """Read the number after each `<num>` of `input_ids` (B, T)."""
-    spelled = spell(input_ids, attention_mask, table, num_token_id)
-    text, token_of_byte, width = spelled
-    matches = list(MARKED_NUMBER.finditer(text))
-    values = [marked_numeral(match) for match in matches]
-    first = token_of_byte[[match.start() for match in matches]]
-    last = token_of_byte[[match.end() - 1 for match in matches]]
-    found = np.stack([first // width, first % width, last % width + 1, [value is not None for value in values]])
-    rows, starts, ends, has_value = torch.from_numpy(found.astype(np.int64)).to(input_ids.device)
-    places = None
-    if with_places:
-        places = torch.from_numpy(digit_places(text, matches, spelled.unpadded_tokens)).to(input_ids.device)
-    return Numbers(rows, starts, ends, has_value.bool(), values, places)
+def safe_digits(config: NumValueConfig) -> int:
+    """A number with no more digits than this is within every limit."""
+    return int(min(filter(None, (config.max_digits, config.max_integer_digits, config.max_fraction_digits))))
 
 
 def past_limits(values: Iterable[Numeral], config: NumValueConfig) -> dict[Numeral, str | None]:
     """`past_limit` of each. A short number needs no closer look."""
-    least = min(filter(None, (config.max_digits, config.max_integer_digits, config.max_fraction_digits)))
+    least = safe_digits(config)
     return {
         value: past_limit(value, config) if len(value.whole + value.fraction + value.exponent) > least else None
         for value in values

@@ -1,9 +1,10 @@
 """What every model of ours that wraps a backbone has in common."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from numvalue.errors import NumValueError
 
@@ -11,13 +12,26 @@ _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 class WrapperConfig(PreTrainedConfig):
-    """A config around the backbone's own, which is `text_config`."""
+    """A config around the backbone's own, which is `text_config`, with what was measured of the backbone.
+
+    `embedding_size` and `embedding_rms` are the width and the typical size of its token embeddings, and `state_size`
+    is the width of what its output layer reads. `spelling_shape` is that of the table by which digits are read from
+    ids. `num_token_id` is -1 where no token stands for a number.
+    """
 
     sub_configs: ClassVar = {"text_config": AutoConfig}
     has_no_defaults_at_init = True
 
-    def _nest(self, text_config: PreTrainedConfig | dict[str, Any] | None, kwargs: dict[str, Any]) -> None:
-        """Keep `text_config`, and add to the base class's `kwargs` what they take from it."""
+    def __init__(
+        self,
+        text_config: PreTrainedConfig | dict[str, Any] | None = None,
+        num_token_id: int = -1,
+        embedding_size: int = 0,
+        embedding_rms: float = 1.0,
+        state_size: int = 0,
+        spelling_shape: Sequence[int] = (0, 0),
+        **kwargs: Any,
+    ) -> None:
         if isinstance(text_config, dict):
             text_config = _backbone_config(text_config)
         elif text_config is not None:
@@ -27,6 +41,9 @@ class WrapperConfig(PreTrainedConfig):
         self.text_config: Any = text_config
         for name in _TOKEN_IDS:
             kwargs.setdefault(name, getattr(text_config, name, None))
+        self.num_token_id, self.spelling_shape = num_token_id, list(spelling_shape)
+        self.embedding_size, self.embedding_rms, self.state_size = embedding_size, embedding_rms, state_size
+        super().__init__(**kwargs)
 
     def get_text_config(self, *args: Any, **kwargs: Any) -> PreTrainedConfig:
         """The config that holds `vocab_size` and the like, also where the backbone nests it once more."""
@@ -54,8 +71,20 @@ class Wrapper(PreTrainedModel):
     # The backbone checks for itself what it supports.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = True
 
+    def __init__(self, config: WrapperConfig, backbone: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        self.backbone = AutoModelForCausalLM.from_config(config.text_config) if backbone is None else backbone
+
+    def initialize_weights(self) -> None:
+        """Fill what `from_pretrained` did not find in the checkpoint: the backbone's non-persistent buffers."""
+        self.backbone.initialize_weights()
+
     def init_weights(self) -> None:
         """Leave the weights alone: each part comes initialised, and a live backbone's are the user's."""
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: object = None) -> None:
+        """Do nothing, as `NumValueConfig` does."""
 
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:

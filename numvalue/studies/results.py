@@ -13,11 +13,10 @@ from typing import Any
 import pandas as pd
 from pydantic import BaseModel
 
-from numvalue.data.files import read_text
-from numvalue.errors import NumValueError, check_version
+from numvalue.errors import NumValueError
 from numvalue.eval import answers
 from numvalue.eval.report import METRICS, bucket
-from numvalue.folders import writing
+from numvalue.folders import read_json, writing
 from numvalue.studies.study import Trial
 from numvalue.training.recipe_files import validated
 from numvalue.training.record import digests
@@ -88,7 +87,7 @@ def versions() -> dict[str, str]:
 
 def settings_of(trial: Trial) -> dict[str, Any]:
     """By dotted key. Defaults are left out and data files stand as hashes, so another release or machine agrees."""
-    recipe = trial.recipe.model_dump(mode="json", exclude_defaults=True)
+    recipe = trial.recipe.model_dump(mode="json", exclude_defaults=True, exclude={"format_version"})
     flat = {f"{name}.{key}": value for name, section in recipe.items() for key, value in section.items()}
     lora = {} if trial.recipe.lora is None else {"lora": True}
     return flat | lora | digests(trial.recipe) | ({"longer": trial.longer.model_dump()} if trial.longer else {})
@@ -110,11 +109,7 @@ def load(folder: Path, trial: Trial) -> Result | None:
     """None if the trial has not ended. A result from other settings is refused."""
     if not (path := path_of(folder, trial)).exists():
         return None
-    try:
-        content = json.loads(read_text(path))
-        check_version(f"{path}: format_version", content["format_version"], FORMAT_VERSION)
-    except (json.JSONDecodeError, TypeError, KeyError):
-        raise NumValueError(f"{path} is damaged. Restore it, or delete it to have it made again.") from None
+    content = read_json(path, FORMAT_VERSION, "delete it to have it made again")
     result, asked = validated(Result, content, str(path)), settings_of(trial)
     for key in {**result.settings, **asked}:
         if result.settings.get(key) != asked.get(key):

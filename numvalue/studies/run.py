@@ -13,7 +13,7 @@ from numvalue.eval.runner import evaluate
 from numvalue.folders import in_use
 from numvalue.studies import results
 from numvalue.studies.study import Trial
-from numvalue.training.progress import logged
+from numvalue.training.logs import logged
 from numvalue.training.recipe_files import load_recipe
 from numvalue.training.record import stored_recipe
 from numvalue.training.run import train

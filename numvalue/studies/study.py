@@ -11,12 +11,11 @@ from numvalue.data import Example, nupa
 from numvalue.data.nupa.generator import MAX_LENGTH
 from numvalue.errors import NumValueError, check_version, suggest
 from numvalue.eval.report import bucket
-from numvalue.training.recipe import Recipe, Section
+from numvalue.training.recipe import FOR_ALL_METHODS, Recipe, Section
 from numvalue.training.recipe_files import load_recipe, read_yaml, validated
 
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).with_name("built_in")
-_FOR_ALL_METHODS = ("name", "options", "losses", "cross_entropy", "split_digits")
 
 Metric = Literal["exact_match", "digit_match", "dlength", "mape"]
 
@@ -105,7 +104,7 @@ def _check_options(name: str, changes: Mapping[str, Any]) -> None:
     """Other methods ignore the options of `attach`, so a label's own would give a copy of another row."""
     own = {key.split(".")[1]: value for key, value in changes.items() if key.startswith("method.")}
     for key, value in {**(changes.get("method") or {}), **own}.items():
-        if name != "numvalue" and value and key not in _FOR_ALL_METHODS:
+        if name != "numvalue" and value and key not in FOR_ALL_METHODS:
             hint = " For place values without <num>, set method.name to places." * (key == "place_values")
             raise NumValueError(f"method.{key} has no effect on {name}. Remove it.{hint}")
 

@@ -1,5 +1,7 @@
 """Add the `<num>` rule to a copy of a tokenizer, and check the result."""
 
+import warnings
+
 from tokenizers import AddedToken, normalizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
@@ -45,6 +47,14 @@ def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerF
     spellings = reader_spellings(tokenizer.backend_tokenizer)
     _check(base, tokenizer, spellings)
     return tokenizer, spellings
+
+
+def without_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerFast, list[bytes]]:
+    """A plain copy of `base`, and its `reader_spellings`."""
+    backend = copy_backend(base)
+    if has_number_rule(base):
+        warnings.warn(f"This tokenizer writes {NUM_TOKEN}, which num_token=False gives no value.", stacklevel=3)
+    return with_backend(base, backend), reader_spellings(backend)
 
 
 def _check(base: PreTrainedTokenizerBase, tokenizer: PreTrainedTokenizerFast, spellings: list[bytes]) -> None:

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import Trainer, TrainingArguments, get_scheduler, set_seed
 from transformers.integrations import get_reporting_integration_callbacks
 
-from numvalue.errors import NumValueError, suggest
-from numvalue.eval import processes
+from numvalue import processes
+from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.eval.report import METRICS
-from numvalue.training.batches import loader_options
+from numvalue.training.data import loader_options
 from numvalue.training.fsdp import check_fsdp
 from numvalue.training.recipe import Recipe
 
@@ -57,7 +57,7 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
         "dataloader_pin_memory": torch.cuda.is_available() and not cpu,
         **recipe.training.arguments,
         "remove_unused_columns": False,
-        "push_to_hub": False,  # see `publish`
+        "push_to_hub": False,  # `record.push` does it
     }
     if not evaluates:
         values["eval_strategy"] = "no"
@@ -69,12 +69,12 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
         values["use_cpu"] = True  # without it, bf16 is refused, and each of several processes would train alone
     if cpu and processes.count() > 1:
         environment["ACCELERATE_TORCH_DEVICE"] = "cpu"  # not cpu:0, where torch.load cannot put an optimizer
-    try:
+    with explaining(
+        "The recipe's training section needs mending:", "", ValueError, TypeError, RuntimeError, ImportError
+    ):
         with patch_environment(**environment):
             arguments = RunArguments(output_dir=str(folder), **values)
         _rehearse(arguments)
-    except (ValueError, TypeError, RuntimeError, ImportError) as error:
-        raise NumValueError(f"The recipe's training section needs mending: {' '.join(str(error).split())}") from None
     check_fsdp(arguments, recipe)
     if processes.count() == 1 and arguments.device.type == "cuda" and (gpus := torch.cuda.device_count()) > 1:
         logger.warning(
@@ -85,7 +85,9 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
 
 def _rehearse(arguments: TrainingArguments) -> None:
     """Try the settings that `Trainer` would check only once the run has begun."""
-    _check_metric(arguments)
+    metric, known = arguments.metric_for_best_model, ["loss", *METRICS]
+    if metric is not None and (name := str(metric).removeprefix("eval_")) not in known:
+        raise ValueError(f"metric_for_best_model is {metric!r}, which a run does not measure. {suggest(name, known)}")
     if arguments.train_sampling_strategy not in ("random", "sequential"):
         raise ValueError("train_sampling_strategy must be random or sequential.")
     if arguments.accelerator_config.split_batches or arguments.accelerator_config.dispatch_batches:
@@ -115,9 +117,3 @@ def _refuse_unsupported(values: dict[str, Any]) -> None:
     for name, remedy in _UNSUPPORTED.items():
         if given.get(name):
             raise NumValueError(f"numvalue train does not support {name}. {remedy}.")
-
-
-def _check_metric(arguments: TrainingArguments) -> None:
-    metric, known = arguments.metric_for_best_model, ["loss", *METRICS]
-    if metric is not None and (name := str(metric).removeprefix("eval_")) not in known:
-        raise ValueError(f"metric_for_best_model is {metric!r}, which a run does not measure. {suggest(name, known)}")

@@ -1,21 +1,31 @@
-"""Checkpoints that a kill cannot spoil.
+"""Stopping and going on: checkpoints that a kill cannot spoil, signals, and where a resumed run starts.
 
 A checkpoint carries a mark until every process has written its part, and older ones are deleted only then.
 """
 
 import json
+import os
 import shutil
+import signal
+import threading
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import TrainingArguments
+
+from numvalue import processes
 from numvalue.errors import NumValueError
-from numvalue.eval import processes
 from numvalue.folders import PARTIAL, partial_path
+from numvalue.pretrained import has_model
+from numvalue.training import record
+from numvalue.training.logs import logged
+from numvalue.training.recipe import Recipe
 
 _STATE_FILE, _MARK = "trainer_state.json", "unfinished"
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Checkpoint(NamedTuple):
@@ -32,10 +42,6 @@ class Checkpoint(NamedTuple):
         except (FileNotFoundError, ValueError):
             return False
         return not (self.path / _MARK).exists()
-
-
-def last_whole(folder: Path) -> Checkpoint | None:
-    return next((each for each in reversed(_checkpoints(folder)) if each.is_whole()), None)
 
 
 def check_intact(checkpoint: Checkpoint) -> None:
@@ -111,3 +117,94 @@ def _readable(path: Path) -> bool:
             return archive.testzip() is None
     except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile):
         return False
+
+
+class Start(NamedTuple):
+    step: int = 0
+    weights: Path | None = None  #: the folder of the model at that step
+    checkpoint: Checkpoint | None = None
+
+    def check(self, folder: Path, last_step: int) -> None:
+        if self.weights == folder and self.step != last_step:
+            raise NumValueError(
+                f"{folder} holds a finished model, but no checkpoint to go on from. "
+                "To train it further, name it as the backbone of a new run."
+            )
+        if self.step > last_step:
+            raise NumValueError(f"{folder} has reached step {self.step} already. Make --max-steps at least that.")
+
+    def best(self, folder: Path) -> Path | None:
+        """The checkpoint that `load_best_model_at_end` loads."""
+        best = self.checkpoint and self.checkpoint.state().get("best_model_checkpoint")
+        return folder / Path(best).name if best else None
+
+
+def find_start(folder: Path, recipe: Recipe, arguments: TrainingArguments) -> Start:
+    record.check_same_run(folder, recipe)
+    checkpoint = next((each for each in reversed(_checkpoints(folder)) if each.is_whole()), None)
+    if checkpoint is None:
+        if not has_model(folder):
+            return Start()
+        return Start(max((entry["step"] for entry in logged(folder)), default=0), folder)  # only scoring is left
+    if arguments.save_only_model and not (checkpoint.path / "scheduler.pt").exists():
+        raise NumValueError(
+            f"{folder} was saved with save_only_model, so its optimizer cannot go on. "
+            f"Name {checkpoint.path} as the backbone of a new run."
+        )
+    check_intact(checkpoint)
+    return Start(checkpoint.step, checkpoint.path, checkpoint)
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run that a signal has stopped. The message says how to go on."""
+
+    def __init__(self, message: str, number: int, *, at_once: bool) -> None:
+        super().__init__(message)
+        self.status = 128 + number  #: as a shell reports that signal
+        self.at_once = at_once  #: False if all processes have stopped together
+
+
+class Interrupts:
+    def __init__(self, resume_command: str) -> None:
+        self._hint = f"Go on with: {resume_command}"
+        self._received = 0
+        self._deferring = True
+        self._pid = os.getpid()
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        """Keep the first signal for `agreed`. Only a main thread gets signals, and an ignored one stays so."""
+        numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        former = {number: signal.getsignal(number) for number in numbers}
+        former = {number: handler for number, handler in former.items() if handler not in (signal.SIG_IGN, None)}
+        for number in former:
+            signal.signal(number, self._receive)
+        try:
+            yield
+        finally:
+            for number, handler in former.items():
+                signal.signal(number, handler)
+
+    def agreed(self) -> int:
+        """The signal that any process has received, or 0. Every process must ask."""
+        return max(processes.gather(self._received))
+
+    def stop_deferring(self) -> None:
+        """From here on nothing is left to save, so a signal stops the run at once."""
+        self._deferring = False
+        if number := self.agreed():
+            raise self.stopped("Stopped with the model saved, but not yet scored.", number)
+
+    def stopped(self, what: str, number: int, *, at_once: bool = False) -> Interrupted:
+        return Interrupted(f"{what} {self._hint}", number, at_once=at_once)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if os.getpid() != self._pid:  # a data worker that has only just been forked
+            return
+        # Schedulers send SIGTERM to both launcher and process. torchrun turns a second Ctrl-C into SIGTERM.
+        again = self._received and signal.SIGINT in (number, self._received)
+        if again or not self._deferring:
+            raise self.stopped("Stopped at once.", number, at_once=True)
+        if not self._received and processes.is_main():
+            os.write(2, b"\nStopping after this step, with a checkpoint. Ctrl-C again stops at once.\n")
+        self._received = number

@@ -7,29 +7,22 @@ from typing import Any
 
 import torch
 from huggingface_hub.errors import StrictDataclassError
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from numvalue.attach import attach, load
+from numvalue.attach import attach
 from numvalue.baselines.build import new_tokenizer, with_markers, with_rival
 from numvalue.baselines.table import refuse_rival
-from numvalue.errors import NumValueError, suggest
-from numvalue.lora import import_peft, lora_config
-from numvalue.modeling.configuration import NumValueConfig
+from numvalue.errors import NumValueError, explaining, suggest
+from numvalue.loading import load
+from numvalue.lora.config import import_peft, lora_config
+from numvalue.modeling.configuration import OPTIONS, NumValueConfig
 from numvalue.pretrained import load_config, load_model, load_tokenizer, refuse_adapter
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT, token_bytes
 from numvalue.tokenization.vocabulary import build_tokenizer
 from numvalue.training.recipe import Backbone, Recipe
-
-_FREE_OPTIONS = ("emb_weight", "proj_weight", "rec_weight", "losses", "cross_entropy", "second_pass", "overflow")
 
 Pair = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
@@ -41,13 +34,9 @@ def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
     peft = import_peft()
     model, tokenizer = _whole_model(recipe, texts)
     config = lora_config(model, **recipe.lora.model_dump(exclude_none=True))
-    try:
+    problem = "lora.target_modules must name linear layers of the backbone. peft says:"
+    with explaining(problem, "", ValueError, TypeError, re.error):
         return peft.get_peft_model(model, config), tokenizer
-    except (ValueError, TypeError, re.error) as error:
-        cause = " ".join(str(error).split())[:400]
-        raise NumValueError(
-            f"lora.target_modules must name linear layers of the backbone. peft says: {cause}"
-        ) from error
 
 
 def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
@@ -58,9 +47,8 @@ def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
         refuse_adapter(settings.name, **hub)
         stored = load_config(settings.name, **hub)
         refuse_rival(stored, "be a backbone")
-    options = recipe.method.model_dump(exclude={"name", "options", "warmup_steps"}, exclude_none=True)
     if isinstance(stored, NumValueConfig):
-        return _trained_further(recipe, stored, options)
+        return _trained_further(recipe, stored)
 
     rival = recipe.method.rival
     rival = rival and rival.fitted(texts)
@@ -74,7 +62,7 @@ def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
         tokenizer = build_tokenizer(texts(), vocab_size=settings.max_vocab_size)
     if tokenizer.eos_token_id is None:
         raise NumValueError("The tokenizer has no eos_token to end an answer with. Name another backbone.tokenizer.")
-    if recipe.method.name != "numvalue" and recipe.method.split_digits:
+    if not recipe.method.attaches and recipe.method.split_digits:
         tokenizer = split_digits(tokenizer)
     tokenizer = with_markers(rival, tokenizer) if rival else tokenizer
 
@@ -83,31 +71,32 @@ def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
         backbone = load_model(settings.name, **hub, **model_options(settings), **settings.config)
     else:
         backbone = _fresh(settings, stored, tokenizer)
-    if recipe.method.name != "numvalue":
+    if not recipe.method.attaches:
         return with_rival(recipe.method.name, rival, backbone, tokenizer) if rival else backbone, tokenizer
-    return attach(backbone, tokenizer, **{"gentle_start": settings.pretrained, **options})
+    if recipe.method.name == "places" and len(tokenizer) > len(backbone.get_input_embeddings().weight):
+        backbone.resize_token_embeddings(len(tokenizer))
+    return attach(backbone, tokenizer, **{"gentle_start": settings.pretrained, **recipe.method.attach_options})
 
 
 def model_options(settings: Backbone) -> dict[str, Any]:
     return {"dtype": getattr(torch, settings.dtype), "attn_implementation": settings.attn_implementation}
 
 
-def _trained_further(recipe: Recipe, stored: NumValueConfig, options: dict[str, Any]) -> Pair:
-    """A backbone that is itself a numvalue checkpoint keeps its encoder and its tokenizer."""
-    settings = recipe.backbone
-    free = {name: options.pop(name) for name in _FREE_OPTIONS if name in options}
-    split = options.pop("split_digits", False)
-    options.pop("gentle_start", None)  # its weights have started long since
-    changed = [name for name, value in options.items() if getattr(stored, name) != value]
-    if changed or settings.fresh or settings.config or settings.tokenizer or recipe.method.name != "numvalue":
+def _trained_further(recipe: Recipe, stored: NumValueConfig) -> Pair:
+    """A backbone that is itself a numvalue checkpoint keeps its parts and its tokenizer."""
+    settings, options = recipe.backbone, recipe.method.attach_options
+    free = {name: value for name, value in options.items() if OPTIONS[name].free}
+    changed = any(getattr(stored, name) != options[name] for name in options.keys() - free if OPTIONS[name].saved)
+    if changed or settings.fresh or settings.config or settings.tokenizer or not recipe.method.attaches:
+        allowed = ", ".join(name for name, option in OPTIONS.items() if option.free)
         raise NumValueError(
             f"{settings.name} is a numvalue checkpoint, and can only be trained further as it is. In method, set "
-            f"only {', '.join(_FREE_OPTIONS)} and split_digits (--set method=null clears the section). "
+            f"only {allowed} and split_digits (--set method=null clears the section). "
             "In backbone, leave out fresh, config and tokenizer."
         )
     model, tokenizer = load(str(settings.name), revision=settings.revision, **model_options(settings), **free)
-    model._bound_objective()  # checks the losses against the tokens now, not in the first step
-    return model, split_digits(tokenizer) if split else tokenizer
+    model.bound_objective()  # checks the losses against the tokens now, not in the first step
+    return model, split_digits(tokenizer) if options.get("split_digits") else tokenizer
 
 
 def _check_keys(settings: Backbone, config: PreTrainedConfig) -> None:
@@ -133,14 +122,11 @@ def _fresh(settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTr
     values.update({name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")})
     values.update(vocab_size=len(tokenizer))
     values.update({cls.attribute_map.get(key, key): copy.deepcopy(value) for key, value in settings.config.items()})
-    try:
+    kinds = (StrictDataclassError, ValueError, TypeError, RuntimeError, ImportError)
+    with explaining(f"backbone.config gives no working {model_type}. Mend it:", "", *kinds):
         backbone = AutoModelForCausalLM.from_config(cls(**values), **model_options(settings))
         with torch.no_grad():  # many sizes that do not fit each other show only here
             backbone(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
-    except (StrictDataclassError, ValueError, TypeError, RuntimeError, ImportError) as error:
-        raise NumValueError(
-            f"backbone.config gives no working {model_type}. Mend it: {' '.join(str(error).split())}"
-        ) from error
     if settings.init != "default":
         embedding, head = backbone.get_input_embeddings().weight, backbone.get_output_embeddings().weight
         if embedding is head:

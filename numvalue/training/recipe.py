@@ -13,10 +13,12 @@ from pydantic import (
     PositiveInt,
     TypeAdapter,
     ValidationError,
+    create_model,
     model_validator,
 )
 from transformers import TrainingArguments
 
+from numvalue.attach import check_options
 from numvalue.baselines.base import Rival
 from numvalue.baselines.table import RIVALS, build_rival
 from numvalue.data.nupa.answers import Sig
@@ -24,9 +26,11 @@ from numvalue.data.nupa.generator import stream
 from numvalue.errors import suggest
 from numvalue.losses.base import plain
 from numvalue.losses.composite import Composite
+from numvalue.modeling.configuration import OPTIONS, needed_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
+FOR_ALL_METHODS = ("name", "options", "losses", "cross_entropy", "split_digits")
 Share = Annotated[float, Field(ge=0, lt=1)]
 _ARGUMENT_TYPES = {field.name: field.type for field in fields(TrainingArguments) if field.init}
 _POSITIVE = (
@@ -89,50 +93,49 @@ class Backbone(Section):
         return self
 
 
-class Method(Section):
+_METHOD_KEYS: dict[str, Any] = {"name": (str, "numvalue"), "options": (dict, {}), "warmup_steps": (NonNegativeInt, 0)}
+_METHOD_KEYS |= {name: (option.kind | None, None) for name, option in OPTIONS.items()}
+_MethodKeys: Any = create_model("MethodKeys", __base__=Section, **_METHOD_KEYS)
+
+
+class Method(_MethodKeys):
     """`name`, a rival's `options`, `warmup_steps`, and the options of `attach`, whose defaults hold if left out."""
 
-    name: str = "numvalue"
-    options: dict[str, Any] = {}
-    warmup_steps: NonNegativeInt = 0
-    encoder: str | None = None
-    encoder_size: PositiveInt | None = None
-    encoder_options: dict[str, Any] | None = None
-    encoder_scale: PositiveFloat | None = None
-    place_values: bool | None = None
-    emitted_places: bool | None = None
-    gentle_start: bool | None = None
-    emb_weight: NonNegativeFloat | None = None
-    proj_weight: NonNegativeFloat | None = None
-    rec_weight: NonNegativeFloat | None = None
-    losses: dict[str, Any] | None = None
-    cross_entropy: Any = None
-    split_digits: bool | None = None
-    second_pass: Literal["auto", "full"] | None = None
-    max_digits: PositiveInt | None = None
-    max_integer_digits: PositiveInt | None = None
-    max_fraction_digits: PositiveInt | None = None
-    overflow: Literal["error", "fallback"] | None = None
+    @property
+    def attaches(self) -> bool:
+        """Whether it makes a `NumValueForCausalLM`."""
+        return self.name in ("numvalue", "places")
+
+    @property
+    def attach_options(self) -> dict[str, Any]:
+        """`places` is short for `num_token: false`. Like a rival, it ignores the options that need `<num>`."""
+        if self.name == "places":
+            own = self.model_dump(include=set(FOR_ALL_METHODS) & OPTIONS.keys(), exclude_none=True)
+            return {**own, "num_token": False, "gentle_start": False}
+        return self.model_dump(include=set(OPTIONS), exclude_none=True)
 
     @property
     def rival(self) -> Rival | None:
-        return build_rival(self.name, self.options) if self.name in RIVALS else None
+        return build_rival(self.name, self.options) if self.name in RIVALS and not self.attaches else None
 
     @property
     def has_own_weights(self) -> bool:
         """Whether it is a rival that is more than a rewrite of the text."""
-        return self.name in RIVALS and RIVALS[self.name].part is not None
+        return self.rival is not None and self.rival.part is not None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.name not in (names := ["numvalue", "plain", *RIVALS]):
             raise ValueError(f"there is no method {self.name!r}. {suggest(self.name, names)}")
+        if self.attaches and (self.heads or self.num_token is False):
+            check_options(self.attach_options)
         if self.rival is None and self.options:
             raise ValueError(f"options are a rival method's. Those of {self.name} stand in the section itself")
         if self.has_own_weights and (self.losses or self.cross_entropy):
             raise ValueError(f"{self.name} has a loss of its own. Remove losses and cross_entropy")
         Composite(self.losses, self.cross_entropy)  # checks names and options
-        self.losses, self.cross_entropy = plain(self.losses), plain(self.cross_entropy)
+        for name in ("losses", "cross_entropy", "heads"):
+            setattr(self, name, plain(getattr(self, name)))
         return self
 
 
@@ -222,7 +225,7 @@ class Eval(Section):
 
 
 class Recipe(Section):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     backbone: Backbone
     method: Method = Method()
     data: Data = Data()
@@ -237,14 +240,14 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        arguments = self.training.arguments
+        arguments, self.format_version = self.training.arguments, needed_version(dict(self.method))
         if self.data.file is None and arguments.get("max_steps", 0) < 1:
             raise ValueError("the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file")
         if self.lora is not None and not self.backbone.pretrained:
             raise ValueError("lora adapts pretrained weights. Name them in backbone.name, or set lora: null")
-        if self.lora is not None and self.method.name in RIVALS:
+        if self.lora is not None and self.method.rival:
             raise ValueError(f"an adapter cannot hold what {self.method.name} adds. Train it in full, with lora: null")
-        if (self.method.name == "numvalue" or self.method.has_own_weights) and arguments.get("label_smoothing_factor"):
+        if (self.method.attaches or self.method.has_own_weights) and arguments.get("label_smoothing_factor"):
             raise ValueError(f"training.label_smoothing_factor is for plain models, not {self.method.name}. Remove it")
         if arguments.get("label_smoothing_factor") and (self.method.losses or self.method.cross_entropy):
             raise ValueError("label_smoothing_factor cannot join method.losses or method.cross_entropy. Remove it")

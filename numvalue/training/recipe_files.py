@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from numvalue.data.files import read_text
 from numvalue.errors import NumValueError, check_version, suggest
+from numvalue.modeling.configuration import without_unused
 from numvalue.training.recipe import FORMAT_VERSION, Recipe
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -94,7 +95,9 @@ def validated(cls: type[_Model], content: dict[str, Any], place: str) -> _Model:
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
-    path.write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False), encoding="utf-8")
+    content = recipe.model_dump(mode="json")
+    content["method"] = without_unused(content["method"])
+    path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
 
 
 def _set(content: dict[str, Any], dotted: str, value: Any) -> None:

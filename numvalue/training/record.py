@@ -1,32 +1,33 @@
-"""What a run folder says about its run, and how a run is taken up again."""
+"""A run folder: what it says about its run, its model and card, and their upload to the hub."""
 
 import hashlib
-import json
+import logging
 import platform
 import shlex
 import shutil
-from contextlib import suppress
+from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from numvalue.adapters.record import hub_id
-from numvalue.errors import NumValueError, check_version
-from numvalue.eval import processes
+from numvalue import processes
+from numvalue.errors import NumValueError, explaining
 from numvalue.eval.report import PREDICTIONS_FILE, RESULTS_FILE, headline
-from numvalue.folders import in_use, partial_path, write_json, writing
-from numvalue.modeling.card import CARD_FILE, usage
+from numvalue.folders import partial_path, read_json, write_json, writing
+from numvalue.lora.record import hub_id
+from numvalue.modeling.card import ANY_NAME, CARD_FILE, usage
 from numvalue.pretrained import MODEL_MARKS
-from numvalue.training.progress import LOG_FILE
+from numvalue.training.logs import LOG_FILE
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import load_recipe, save_recipe
 
+logger = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 RECIPE_FILE, RUN_FILE = "recipe.yaml", "run.json"
-
 _PACKAGES = ("numvalue", "torch", "transformers", "tokenizers")
 # What a resumed run may change: how far it goes, and what it reports on the way.
 _MAY_CHANGE = (
@@ -40,17 +41,14 @@ _MAY_CHANGE = (
     "push_to_hub",
     "hub_",
 )
+_SHARED = ("*.safetensors", "*.json", "*.jinja", "additional_chat_templates/*.jinja", "*.model", "merges.txt")
+_NAMED = (RECIPE_FILE, "modeling_numvalue.py")
 
 
 def stored_recipe(folder: Path) -> Path:
     if not (folder / RECIPE_FILE).is_file():
         raise NumValueError(f"{folder} holds no run to resume. Check --out, or leave out --resume to start one.")
     return folder / RECIPE_FILE
-
-
-def has_begun(folder: Path) -> bool:
-    """Whether there is a run to resume, rather than an unused folder."""
-    return in_use(folder) and bool(stored_recipe(folder))
 
 
 def start(folder: Path, recipe: Recipe, seed: int) -> None:
@@ -78,8 +76,7 @@ def check_same_run(folder: Path, recipe: Recipe) -> None:
                 )
     if not (folder / RUN_FILE).exists() and not (folder / LOG_FILE).exists():
         return  # it was killed before its first step
-    facts = _facts(folder / RUN_FILE)
-    check_version(f"{folder / RUN_FILE}: format_version", facts.get("format_version"), FORMAT_VERSION)
+    facts = read_json(folder / RUN_FILE, FORMAT_VERSION, "start anew with another --out")
     if facts.get("sha256") != digests(recipe):
         raise NumValueError(f"A data file has changed since {folder} was started. Restore it, or choose another --out.")
     if (count := facts.get("processes", 1)) != processes.count():
@@ -127,17 +124,10 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
         lines.append("It reads and writes rewritten text: open it with `numvalue.load`, and call `numvalue.complete`.")
     if name == "numvalue":
         lines.append("The method is from arXiv:2601.09706.")
-    if adapter or name == "numvalue":
+    if adapter or recipe.method.attaches:
         lines.append(usage(adapter=adapter))
     with writing(folder / CARD_FILE) as file:
         file.write("\n\n".join(lines) + "\n")
-
-
-def _facts(path: Path) -> dict[str, Any]:
-    with suppress(ValueError, FileNotFoundError):
-        if isinstance(facts := json.loads(path.read_text(encoding="utf-8")), dict):
-            return facts
-    raise NumValueError(f"{path} is missing or damaged. Restore it, or start anew with another --out.")
 
 
 def digests(recipe: Recipe) -> dict[str, str]:
@@ -147,3 +137,30 @@ def digests(recipe: Recipe) -> dict[str, str]:
             with open(path, "rb") as file:
                 found[key] = hashlib.file_digest(file, "sha256").hexdigest()
     return found
+
+
+def open_repository(recipe: Recipe) -> str | None:
+    """The id to push to, if any. It is made before training, so that a missing token shows at once."""
+    given = recipe.training.arguments
+    if not given.get("push_to_hub"):
+        return None
+    with _refusals(given["hub_model_id"], "Check the name and HF_TOKEN, or remove training.push_to_hub."):
+        return HfApi().create_repo(given["hub_model_id"], private=given.get("hub_private_repo"), exist_ok=True).repo_id
+
+
+def push(folder: Path, recipe: Recipe, repository: str) -> None:
+    """The finished run in one commit. `Trainer`'s own push would add its pickles, and a card without our usage."""
+    paths = {path for pattern in (*_SHARED, *_NAMED) for path in folder.glob(pattern) if path.name[0] != "."}
+    card = (folder / CARD_FILE).read_text(encoding="utf-8").replace(ANY_NAME, repository)
+    files = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in sorted(paths)]
+    files.append(CommitOperationAdd(CARD_FILE, card.encode()))
+    api, branch = HfApi(), recipe.training.arguments.get("hub_revision")
+    with _refusals(repository, f"The run is saved. Try again with: {resume_command(folder, processes.count())}"):
+        if branch is not None:
+            api.create_branch(repository, branch=branch, exist_ok=True)
+        api.create_commit(repository, operations=files, commit_message="Upload a numvalue run", revision=branch)
+    logger.info("Pushed to %s.", repository)
+
+
+def _refusals(repository: str, remedy: str) -> AbstractContextManager[None]:
+    return explaining(f"Cannot push to {repository}:", remedy, Exception)  # the hub's errors share no narrower base

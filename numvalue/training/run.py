@@ -11,25 +11,24 @@ from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from numvalue.attach import load
+from numvalue import processes
 from numvalue.data import Example
 from numvalue.errors import NumValueError
-from numvalue.eval import processes, report
-from numvalue.eval.rows import Row, check_limits, encode, padding_id
-from numvalue.eval.runner import Questions, answer
-from numvalue.folders import next_free, reserved, unused
-from numvalue.training import checkpoints, publish, record
+from numvalue.eval import report
+from numvalue.eval.runner import answer
+from numvalue.folders import in_use, next_free, reserved, unused
+from numvalue.inference.complete import Questions
+from numvalue.inference.rows import Row, check_limits, encode, padding_id
+from numvalue.loading import load
+from numvalue.migrations import rename_old_keys
+from numvalue.training import checkpoints, record
 from numvalue.training.arguments import build_arguments, connect
-from numvalue.training.batches import data_seed, global_batch_size
-from numvalue.training.collator import Collator
-from numvalue.training.datasets import Splits, StreamedRows
-from numvalue.training.interrupts import Interrupts
+from numvalue.training.checkpoints import Interrupts, Start, find_start
+from numvalue.training.data import Collator, Splits, StreamedRows, data_seed, global_batch_size
+from numvalue.training.logs import Reporter, logged, write_log
 from numvalue.training.models import build_model, model_options
-from numvalue.training.objectives import build_objective
-from numvalue.training.progress import Reporter, logged, write_log
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, load_recipe
-from numvalue.training.resume import Start, find_start
 from numvalue.training.trainer import RecipeTrainer
 
 logger = logging.getLogger(__name__)
@@ -78,12 +77,14 @@ def train(
             model, tokenizer = build_model(settings, splits.vocabulary_texts)
         else:
             model, tokenizer = load(start.weights, **model_options(settings.backbone))
+            if settings.method.name == "places":
+                model.register_load_state_dict_pre_hook(rename_old_keys)
         test = Questions.of(splits.test, tokenizer, model.config)
         trainer = _trainer(model, tokenizer, splits, arguments, interrupts)
         start.check(folder, trainer.last_step)
     if settings.warmup_steps >= trainer.last_step:
         logger.warning("method.warmup_steps covers the whole run, so only numvalue's own parts will be trained.")
-    repository = processes.on_main(lambda: publish.open_repository(settings))
+    repository = processes.on_main(lambda: record.open_repository(settings))
 
     with ExitStack() as stack:
         stack.enter_context(interrupts.handled())
@@ -118,7 +119,7 @@ def train(
             processes.on_main(lambda: report.save(results, folder))
         processes.on_main(lambda: record.write_card(folder, settings, step, results))
         if repository is not None:
-            processes.on_main(lambda: publish.push(folder, settings, repository, processes.count()))
+            processes.on_main(lambda: record.push(folder, settings, repository))
     return Run(folder, model, tokenizer, results)
 
 
@@ -137,7 +138,7 @@ def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, res
         return next_free(Path("runs", name)), False
     if not resume:
         return unused(out, _IN_USE), False
-    if not (begun := record.has_begun(Path(out))):
+    if not (begun := in_use(Path(out)) and bool(record.stored_recipe(Path(out)))):
         logger.warning("%s holds no run to resume, so the recipe starts there.", out)
     return Path(out), begun
 
@@ -182,14 +183,11 @@ def _trainer(
         dataset = rows(splits.train)
     return RecipeTrainer(
         model=model,
-        objective=build_objective(model, tokenizer, splits.recipe.method, arguments.label_smoothing_factor),
+        recipe=splits.recipe,
         args=arguments,
         processing_class=tokenizer,
         data_collator=Collator(padding_id(tokenizer)),
         train_dataset=dataset,
-        shuffle=splits.train is not None and arguments.train_sampling_strategy == "random",
         periodic=Questions(splits.periodic, rows(splits.periodic), fallback_count=0),
-        muon=splits.recipe.training.muon,
-        warmup_steps=splits.recipe.warmup_steps,
         interrupts=interrupts,
     )

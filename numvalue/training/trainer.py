@@ -1,45 +1,102 @@
-"""`Trainer`, with each loss term in the logs, evaluation by generating, Muon, and safe stops."""
+"""`Trainer`, with each kind of model's loss, evaluation by generating, Muon, and safe stops."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional as F
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers import (
+    PreTrainedModel,
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainerCallback,
+)
 from transformers.trainer_utils import EvalLoopOutput
 
-from numvalue.eval import processes
+from numvalue import processes
 from numvalue.eval.report import METRICS
-from numvalue.eval.runner import Questions, answer
+from numvalue.eval.runner import answer
+from numvalue.inference.complete import Questions
+from numvalue.losses.modules import Combined
+from numvalue.losses.targets import Targets
+from numvalue.losses.trainer import TrainerLoss
+from numvalue.modeling.backbone import Request, router_loss, run_backbone
+from numvalue.modeling.feed import Feed
+from numvalue.modeling.warmup import warm_up
 from numvalue.training import checkpoints
-from numvalue.training.batches import Batches, loader_options
+from numvalue.training.checkpoints import Interrupts
+from numvalue.training.data import Batches, loader_options
 from numvalue.training.fsdp import WholeCopy
-from numvalue.training.interrupts import Interrupts
-from numvalue.training.objectives import Objective
+from numvalue.training.logs import Terms, check_weights
 from numvalue.training.optimizer import muon_optimizer
-from numvalue.training.recipe import Muon
-from numvalue.training.terms import Terms, check_weights
-from numvalue.warmup import warm_up
+from numvalue.training.recipe import Method, Recipe
+
+logger = logging.getLogger(__name__)
+
+#: `(model, wrapped, batch, total)` to the batch's `loss` and `loss_terms`, as parts of a mean over `total` labels.
+#: `wrapped` is `model` inside DDP or `torch.compile`, or `model` itself.
+BatchLoss = Callable[[Any, Any, dict[str, Tensor], Tensor | None], Mapping[str, Any]]
 
 
-class _OwnIntervals(TrainerCallback):
-    """A resumed run logs, evaluates and saves as its recipe says. `Trainer` would follow the checkpoint."""
+def build_batch_loss(tokenizer: Any, method: Method, smoothing: float) -> BatchLoss:
+    """No kind of model builds logits at a position that predicts no label."""
+    if method.attaches:
+        return partial(_own_loss, set())
+    if method.has_own_weights:
+        return lambda model, wrapped, batch, total: wrapped(**batch, num_items_in_batch=total)
+    return _PlainLoss(Combined(tokenizer, True, method.losses, method.cross_entropy), smoothing)
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        state.compute_steps(args, state.max_steps)
+
+def _own_loss(told: set[str], model: Any, wrapped: Any, batch: dict[str, Tensor], total: Tensor | None) -> Any:
+    if model.training:
+        model.objective.share_buffers()  # as DDP does, and FSDP does not
+    output = wrapped(**batch, loss_only=True, num_items_in_batch=total)
+    kind, _, reason = model.last_second_pass
+    if model.training and kind != "none" and kind not in told:
+        told.add(kind)
+        logger.info("The second pass %s.", f"runs in full: {reason}" if reason else "shares the first one's prefix")
+    return output
 
 
-class _WarmUp(TrainerCallback):
-    """Goes by the step alone, and ends before that step is saved, so a run resumes exactly from any checkpoint."""
+class _PlainLoss:
+    def __init__(self, module: Combined, smoothing: float) -> None:
+        self.module, self._smoothing = module, smoothing
+        saver = TrainerLoss(module).callback  # refuses a loss with weights of its own
+        self.callbacks = (saver,) if module.state_dict() else ()
+
+    def __call__(self, model: Any, wrapped: Any, batch: dict[str, Tensor], total: Tensor | None) -> Mapping[str, Any]:
+        targets = Targets(batch["labels"], shift=True, total=total)
+        feed = Feed(batch["input_ids"], batch["attention_mask"])
+        output = run_backbone(model, Request(feed, targets.select), wrapped).output
+        logits, terms = output["logits"], {}
+        if self._smoothing and model.training:
+            total = F.cross_entropy(logits[0].float(), targets.ids, label_smoothing=self._smoothing, reduction="sum")
+            loss = targets.share(total)
+        else:
+            loss = self.module.to(logits.device).train(model.training).of(logits, targets, selected=True)
+            terms = dict(self.module.loss_terms) if self.module.terms else {}
+        if model.training and (router := router_loss(model, output, targets)) is not None:
+            loss, terms["router"] = loss + router, router
+        return {"loss": loss, "loss_terms": terms}
+
+
+class _Schedule(TrainerCallback):
+    """The warm-up goes by the step alone, and ends before that step is saved, so a run resumes exactly."""
 
     def __init__(self, steps: int) -> None:
         self.steps, self.stack = steps, ExitStack()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **kwargs: Any) -> None:
+        state.compute_steps(args, state.max_steps)  # log and save as the recipe says, not as a checkpoint does
         if state.global_step < self.steps:
             self.stack.enter_context(warm_up(model))
 
@@ -51,26 +108,18 @@ class _WarmUp(TrainerCallback):
 class RecipeTrainer(Trainer):
     optimizer: torch.optim.Optimizer | None
 
-    def __init__(
-        self,
-        *,
-        objective: Objective,
-        shuffle: bool,
-        periodic: Questions,
-        muon: Muon | None,
-        warmup_steps: int,
-        interrupts: Interrupts,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(eval_dataset=periodic.rows or None, callbacks=list(objective.callbacks), **kwargs)
-        self.objective = objective
+    def __init__(self, *, recipe: Recipe, periodic: Questions, interrupts: Interrupts, **kwargs: Any) -> None:
+        loss = build_batch_loss(kwargs["processing_class"], recipe.method, kwargs["args"].label_smoothing_factor)
+        super().__init__(eval_dataset=periodic.rows or None, callbacks=list(getattr(loss, "callbacks", ())), **kwargs)
+        self._batch_loss = loss
         self.model_accepts_loss_kwargs = True  # so that Trainer counts a step's labels, whatever the backbone takes
         self.remove_callback(ProgressCallback)
         self.remove_callback(PrinterCallback)
         self.terms = Terms(scaled_gradients=self.accelerator.scaler is not None)
         self.add_callback(self.terms)
-        self._periodic, self._muon, self._interrupts = periodic, muon, interrupts
+        self._periodic, self._muon, self._interrupts = periodic, recipe.training.muon, interrupts
         self._whole = WholeCopy(self.model) if self.is_fsdp_enabled else None
+        shuffle = recipe.data.file is not None and self.args.train_sampling_strategy == "random"
         self._batches = Batches(len(self.train_dataset), self.args, shuffle=shuffle, epoch=self._epoch)
         self._epoch_steps = math.ceil(len(self._batches) / self.args.gradient_accumulation_steps)
         self._first_step = self._saved_step = 0
@@ -79,9 +128,8 @@ class RecipeTrainer(Trainer):
         for name in ("logging_steps", "eval_steps", "save_steps"):  # as a checkpoint has them, or resuming warns
             if 0 < (share := getattr(self.args, name) or 0) < 1:
                 setattr(self.args, name, math.ceil(self.last_step * share))
-        self.add_callback(_OwnIntervals())
-        self._warm_up = _WarmUp(warmup_steps)
-        self.add_callback(self._warm_up)
+        self._schedule = _Schedule(recipe.warmup_steps)
+        self.add_callback(self._schedule)
 
     @property
     def last_step(self) -> int:
@@ -93,7 +141,7 @@ class RecipeTrainer(Trainer):
         self._first_step = self._saved_step = 0 if checkpoint is None else checkpoint.step
         if not processes.is_main():
             torch.manual_seed(self.args.seed + processes.rank())  # its own dropout
-        with self._warm_up.stack:
+        with self._schedule.stack:
             self.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint.path))
         check_weights(self.model.parameters(), self.state.global_step)
         return self.model if self._whole is None else self._whole.update(self.model).to(self.args.device)
@@ -124,7 +172,7 @@ class RecipeTrainer(Trainer):
         return super().get_batch_samples(iter(batches), num_batches, device)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        output = self.objective(self.model, model, inputs, num_items_in_batch)
+        output = self._batch_loss(self.model, model, inputs, num_items_in_batch)
         count, across = self.args.world_size, self.args.average_tokens_across_devices
         terms = {f"loss_{name}": term if across else term / count for name, term in output["loss_terms"].items()}
         self.terms.add({"loss": output["loss"], **terms})
@@ -162,7 +210,7 @@ class RecipeTrainer(Trainer):
             for start in range(0, len(rows), size)[processes.rank() :: processes.count()]:
                 batch = rows[start : start + size]
                 inputs = {name: tensor.to(self.args.device) for name, tensor in self.data_collator(batch).items()}
-                total += float(self.objective(model, model, inputs, torch.tensor(1))["loss"])
+                total += float(self._batch_loss(model, model, inputs, torch.tensor(1))["loss"])
         return sum(processes.gather(total)) / sum(row.label_count for row in rows)
 
     def _epoch(self) -> int:

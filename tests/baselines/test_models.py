@@ -11,16 +11,17 @@ from numvalue import NumValueError
 from numvalue.baselines.base import Text
 from numvalue.baselines.table import RIVALS
 from numvalue.data import Example
-from numvalue.eval.rows import encode
-from numvalue.training.collator import Collator
+from numvalue.inference.rows import encode
+from numvalue.training.data import Collator
 from numvalue.training.models import build_model
+from numvalue.training.recipe import Method
 from numvalue.training.recipe_files import load_recipe
 
 METHODS = {name: {"name": name} for name in RIVALS} | {
     "xval log": {"name": "xval", "options": {"scaling": "log"}},
     "fone": {"name": "fone", "options": {"integer_digits": 3, "fraction_digits": 1}},
 }
-WITH_WEIGHTS = [label for label, method in METHODS.items() if RIVALS[method["name"]].part]
+WITH_WEIGHTS = [label for label, method in METHODS.items() if Method(**method).has_own_weights]
 SUMS = {"2 + 7 =": " 9", "double 2 is": " 4", "1.5 - 4 =": " -2.5", "half of 3 is": " 3/2"}
 
 

@@ -7,6 +7,7 @@ import numvalue
 from numvalue.data import Example, read
 from numvalue.eval import runner
 from numvalue.eval.metrics import free_form, score
+from numvalue.inference.complete import Completion
 
 
 def scored(text, answer, **options):
@@ -66,8 +67,8 @@ def test_other_completions_are_compared_as_text(completion):
 
 def test_evaluate_reads_questions_and_counts_misses(make_model, tokenizer, tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text('Question;Answer\nhow much?;"2 * 500\n#### 1000"\nand now?;#### 0\n')
-    written = [runner._Completion("It is $1,000.00!", True), runner._Completion("No idea.", True)]
-    monkeypatch.setattr(runner, "_generate", lambda *_: written)
+    written = [Completion("It is $1,000.00!", True), Completion("No idea.", True)]
+    monkeypatch.setattr(runner, "generate_all", lambda *_: written)
 
     results = numvalue.evaluate(make_model(), tokenizer, tmp_path / "a.csv")
 

@@ -10,9 +10,9 @@ import numvalue
 from numvalue import NumValueError
 from numvalue.cli import main
 from numvalue.data import Example, read
-from numvalue.eval.rows import encode
+from numvalue.inference.rows import encode
 from numvalue.tokenization.tokenizer import add_number_rule
-from numvalue.training.collator import Collator
+from numvalue.training.data import Collator
 
 TAGGED = (
     "{% for m in messages %}[{{ m.role }}]\n{{ m.content | trim }}<end>\n{% endfor %}"

@@ -9,8 +9,8 @@ import numvalue
 from numvalue import NumValueError
 from numvalue.data import Example, nupa, read
 from numvalue.eval import report
-from numvalue.eval.rows import encode
-from numvalue.training.collator import Collator
+from numvalue.inference.rows import encode
+from numvalue.training.data import Collator
 
 ADD, MAX = "add_Integer_Integer_Integer", "max_Integer_Integer_Integer"
 SUMS = [Example("1 + 2 =", " 3", task=ADD, length=1), Example("12 + 7 = ", "19", task=ADD, length=2)]

@@ -3,8 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from numvalue import NumValueError
-from numvalue.modeling.emitted import place_vectors, trail_of
-from numvalue.modeling.places import PLACE_COUNT, PLACES, digit_places
+from numvalue.modeling.places import PLACE_COUNT, PLACES, digit_places, place_history, place_vectors
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import MARKED_NUMBER
 
@@ -55,7 +54,7 @@ def test_emitted_places_count_down_from_the_length(tokens, lengths, expected):
     pieces = tokens.encode().split()
     ids, at = torch.arange(len(pieces))[None], torch.tensor([[lengths.get(n, 0) for n in range(len(pieces))]])
 
-    vectors = place_vectors(trail_of(ids, at, spelling_table(pieces)), torch.eye(PLACE_COUNT), len(pieces))
+    vectors = place_vectors(place_history(ids, at, spelling_table(pieces)), torch.eye(PLACE_COUNT), len(pieces))
 
     assert dict(vectors[0].nonzero().tolist()) == expected
 

@@ -131,7 +131,7 @@ def test_the_first_logits_are_gone_before_the_second_are_built(make_model, encod
 
 
 def test_a_compiled_model_equals_the_eager_one_and_is_not_compiled_for_each_batch(make_model, encode):
-    model, graphs = make_model(losses={"ntl_was": 1}).train(), []
+    model, graphs = make_model(losses={"ntl_was": 1}, heads={"size": 1}).train(), []
     compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
     counts = []
     for extra in range(5):

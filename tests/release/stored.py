@@ -49,6 +49,15 @@ RIVAL_TEXTS = {
 }
 
 
+@numvalue.register_head("sign")
+class Sign(torch.nn.Linear):
+    def __init__(self, config, bias):
+        super().__init__(config.state_size, 2, bias)
+
+    def loss(self, logits, numbers):
+        return torch.nn.functional.cross_entropy(logits, numbers.negative.long(), reduction="none")
+
+
 def outputs(name):
     """Of the folder `name` in the current one. An unfinished run is resumed first."""
     if name.startswith("unfinished"):
@@ -69,7 +78,9 @@ def outputs(name):
             prompt, answer = map(tokenizer.encode, RIVAL_TEXTS[name])
             ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
             return {**found, "figures": [model(ids, torch.ones_like(ids), labels=labels)["loss"].item()]}
-        figures = model(input_ids=torch.tensor(found["ids"][:1])).logits[0, -1, :4].tolist()
+        output = model(input_ids=torch.tensor(found["ids"][:1]))
+        figures = output.logits[0, -1, :4].tolist()
+        figures += [value for each in output.get("head_predictions", {}).values() for value in each[-1].tolist()]
     return {
         **found,
         "figures": figures + ([] if name == "reversed" else numvalue.score(model, tokenizer, PROMPTS, ANSWERS)),
@@ -119,7 +130,21 @@ def interrupt(name, overrides):
         numvalue.train(RECIPE, out=name, overrides=overrides)
 
 
-WRITERS = {"version-1": write_first, "version-1b": write_rivals_and_unfinished_runs}
+def write_heads_and_no_num():
+    heads = {"method.heads": {"sign": {"weight": 0.5, "bias": False}}}
+    numvalue.train(RECIPE, out="run", overrides=heads)
+    numvalue.train(RECIPE, out="no-num", overrides={"method": {"num_token": False}})
+    numvalue.train(RECIPE, out="plain", overrides={"method": {"name": "plain"}})
+    adapted = {**RECIPE, "backbone": {"name": "plain"}, "lora": {"r": 2}}
+    numvalue.train(adapted, out="adapter", overrides=heads)
+    numvalue.train(adapted, out="no-num-adapter", overrides={"method": {"name": "places"}})
+
+
+WRITERS = {
+    "version-1": write_first,
+    "version-1b": write_rivals_and_unfinished_runs,
+    "version-2": write_heads_and_no_num,
+}
 
 
 def write(folder):

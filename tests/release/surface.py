@@ -28,6 +28,7 @@ MEMBERS = {
     "ExpectedValueProcessor": "expected_value",
     "NumValueForCausalLM": "forward generate embed_numbers last_second_pass",
     "Number": "value",
+    "NumberDigits": "value",
     "NumberDistribution": "mean median quantile samples probabilities",
     "Term": "forward default_weight replaces_cross_entropy",
 }

@@ -6,6 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import numvalue
 from numvalue.cli import app
@@ -69,3 +72,48 @@ def test_a_stored_study_gives_its_page_without_training(version):
     rows = [line for line in recorded.splitlines() if line.startswith("|")]
     assert rows and set(rows) <= set(Path("study.md").read_text(encoding="utf-8").splitlines())
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("version", ["version-1b"], indirect=True)
+def test_an_old_places_folder_loads_as_the_main_class_and_is_saved_as_one(version):
+    old = AutoModelForCausalLM.from_pretrained("places")
+    model, tokenizer = numvalue.load("places", losses={"ntl_was": 0.3})
+    prompt, answer = map(tokenizer.encode, stored["RIVAL_TEXTS"]["places"])
+    ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
+    model.save_pretrained("again")
+
+    assert (type(old).__name__, type(model)) == ("RivalForCausalLM", numvalue.NumValueForCausalLM)
+    assert load_file("again/model.safetensors").keys() == model.state_dict().keys()
+    for each in (model, AutoModelForCausalLM.from_pretrained("again")):
+        output = each(ids, labels=labels)
+        torch.testing.assert_close(output.loss, old(ids, torch.ones_like(ids), labels=labels)["loss"])
+        assert list(output.loss_terms) == ["proj", "ntl_was"]
+
+
+@pytest.mark.parametrize("version", ["version-1b"], indirect=True)
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_an_old_places_folder_can_be_trained_further(version, lora):
+    changes = {"backbone": {"name": "places"}, "lora": lora, "training.max_steps": 1, "training.learning_rate": 1e-6}
+    changes.update({"training.muon": None, "eval.per_length": 10})
+
+    run = numvalue.train("places/recipe.yaml", out="further", overrides=changes)
+
+    again = numvalue.evaluate(*numvalue.load("further"), "places/predictions.jsonl")
+    assert again["exact_match"] == run.results["exact_match"] >= 0.5
+
+
+@pytest.mark.parametrize("version", ["version-1b"], indirect=True)
+@pytest.mark.parametrize("name", ["run", "places"])
+def test_a_run_writes_what_the_release_wrote_unless_it_is_a_places_model(version, name):
+    numvalue.train(f"{name}/recipe.yaml", out="again", overrides={"training.max_steps": 1})
+
+    def keys(folder):
+        return json.loads(Path(folder, "config.json").read_text()).keys(), load_file(
+            f"{folder}/model.safetensors"
+        ).keys()
+
+    assert Path("again/recipe.yaml").read_text() == Path(name, "recipe.yaml").read_text().replace(
+        "max_steps: 400", "max_steps: 1"
+    )
+    assert (keys("again") == keys(name)) == (name == "run")
+    assert json.loads(Path("again/config.json").read_text())["format_version"] == 1 + (name == "places")

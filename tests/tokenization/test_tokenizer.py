@@ -15,8 +15,9 @@ from transformers import (
     Qwen2Tokenizer,
 )
 
-from numvalue import NumValueError, build_tokenizer, find_numbers
-from numvalue.modeling.values import read_numbers, spelling_table
+from numvalue import NumValueConfig, NumValueError, build_tokenizer, find_numbers
+from numvalue.modeling.layout import Layout
+from numvalue.modeling.values import spelling_table
 from numvalue.numerals import parse_numeral
 from numvalue.tokenization.tokenizer import add_number_rule
 
@@ -71,7 +72,7 @@ def family(request):
 def read(family, text):
     _, tokenizer, table = family
     ids = torch.tensor([tokenizer.encode(text)], dtype=torch.long)
-    return read_numbers(ids, None, table, tokenizer.convert_tokens_to_ids("<num>")).values
+    return Layout.read(NumValueConfig(num_token_id=tokenizer.convert_tokens_to_ids("<num>")), table, ids).values
 
 
 @given(text=TEXTS)

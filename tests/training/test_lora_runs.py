@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import numvalue
 from numvalue import NumValueError
 from numvalue.cli import main
-from numvalue.training.progress import logged
+from numvalue.training.logs import logged
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from transformers import LlamaForCausalLM
 
 import numvalue
-from numvalue.training.objectives import build_objective
 from numvalue.training.recipe import Method
+from numvalue.training.trainer import build_batch_loss
 
 METHODS = pytest.mark.parametrize("method", ["plain", "numvalue"])
 MIX = {"losses": {"ntl_was": 0.3, "del": {"weight": 0.1}}, "cross_entropy": {"tfidf": {"buffer_size": 4}}}
@@ -97,7 +97,7 @@ def test_the_plain_objective_is_the_backbones_own(make_backbone, base_tokenizer,
     logits = model(batch["input_ids"], batch["attention_mask"]).logits
     plain = F.cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), label_smoothing=smoothing)
 
-    ours = build_objective(model, base_tokenizer, Method(), smoothing)(model, model, batch, None)["loss"]
+    ours = build_batch_loss(base_tokenizer, Method(name="plain"), smoothing)(model, model, batch, None)["loss"]
 
     assert_close(ours, plain)
     assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in (ours, plain)))

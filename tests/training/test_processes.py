@@ -16,6 +16,17 @@ import numvalue
 from numvalue.training.arguments import RunArguments
 
 HALF = ["--set", "training.per_device_train_batch_size=2"]
+HEAD = """
+import numvalue, torch
+
+@numvalue.register_head("log_size")
+class LogSize(torch.nn.Linear):
+    def __init__(self, config):
+        super().__init__(config.state_size, 1)
+
+    def loss(self, prediction, numbers):
+        return (prediction[:, 0] - numbers.value.asinh()).square()
+"""
 
 
 def lines(path):
@@ -46,6 +57,7 @@ def words(tmp_path, tiny_recipe):
     rows = [f"say {'la ' * n},{'ok ' * (n % 3)}done" for n in range(7)] + ["1 + 2 =, 3", "big, 12345"]
     (tmp_path / "train.csv").write_text("\n".join(["prompt,completion", *rows]))
     (tmp_path / "test.csv").write_text("prompt,completion\n4 + 4 =, 8\n")
+    (tmp_path / "head.py").write_text(HEAD)
     tiny_recipe["data"] = {"file": "train.csv"}
     tiny_recipe["eval"] = {"file": "test.csv"}
     tiny_recipe["method"].update(overflow="fallback", max_digits=3)
@@ -76,20 +88,27 @@ def test_a_launcher_trains_the_stream_as_one_process_does(tiny_recipe, loopback,
 
 @pytest.mark.usefixtures("words")
 @pytest.mark.parametrize(
-    "setting", ["method.encoder=gru", "method.name=plain", "training.gradient_accumulation_steps=2"]
+    "setting",
+    [
+        "method={encoder: gru, heads: {log_size: 0.1}, overflow: fallback, max_digits: 3}",
+        "method.name=plain",
+        "method.name=places",
+        "training.gradient_accumulation_steps=2",
+    ],
 )
 def test_two_processes_equal_one_on_a_file_with_uneven_shares_and_few_numbers(launch, setting):
-    launch("train", "tiny.yaml", "--set", setting, "--out", "one")
-    _, second = launch("train", "tiny.yaml", "--set", setting, "--out", "two", *HALF, processes=2)
+    train = ["train", "tiny.yaml", "--set", setting, "--plugin", "head.py"]
+    launch(*train, "--out", "one")
+    _, second = launch(*train, "--out", "two", *HALF, processes=2)
 
     assert_same_run("one", "two")
-    assert any("fallback_count" in entry for entry in lines("two/log.jsonl")) == ("plain" not in setting)
+    assert any("fallback_count" in entry for entry in lines("two/log.jsonl")) == ("method.name" not in setting)
     assert second.out == second.err == ""
 
 
 def test_processes_take_turns_to_draw_the_stream(launch):
     before = """
-from numvalue.training.datasets import StreamedRows
+from numvalue.training.data import StreamedRows
 draw = StreamedRows._draw
 StreamedRows._draw = lambda self, number: print("block", number) or draw(self, number)
 """
@@ -123,7 +142,7 @@ numvalue.NumValueForCausalLM.generate = counted
 
 ONLY_THE_SECOND_FAILS = """
 from numvalue import NumValueError
-from numvalue.training.datasets import StreamedRows
+from numvalue.training.data import StreamedRows
 def refuse(self, number):
     raise NumValueError("a row of this block is too long")
 if rank == 1:
@@ -152,15 +171,17 @@ def test_a_mistake_ends_every_process_with_one_message(launch, arguments, before
 
 
 @pytest.mark.usefixtures("words")
-@pytest.mark.parametrize("setting", ["method.name=plain", "method.encoder=gru"])
-def test_fsdp_with_muon_equals_one_process_and_resumes(launch, setting):
-    whole = ["tiny.yaml", "--set", setting]
+@pytest.mark.parametrize(
+    "settings", ["method.name=plain", "method.name=places", "method.encoder=gru --set method.heads.log_size=0.1"]
+)
+def test_fsdp_with_muon_equals_one_process_and_resumes(launch, settings):
+    whole = ["tiny.yaml", "--plugin", "head.py", "--set", *settings.split()]
     sharded = [*whole, *HALF, "--set", "training.fsdp=true"]
     launch("train", *whole, "--out", "one")
 
     stop = "shard_on_the_cpu(); signal_during(4, signal.SIGTERM)"
     launch("train", *sharded, "--out", "two", processes=2, before=stop, status=143)
-    launch("train", "--out", "two", "--resume", processes=2, before="shard_on_the_cpu()")
+    launch("train", "--out", "two", "--resume", "--plugin", "head.py", processes=2, before="shard_on_the_cpu()")
 
     assert Path("two/checkpoint-6/pytorch_model_fsdp.bin").exists()
     assert_close(load_file("two/model.safetensors"), load_file("one/model.safetensors"), rtol=0, atol=5e-5)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from numvalue import NumValueError
-from numvalue.training.datasets import Splits
+from numvalue.training.data import Splits
 from numvalue.training.models import build_model
 from numvalue.training.recipe_files import load_recipe, parse_override, save_recipe
 
@@ -68,7 +68,7 @@ def test_yaml_is_read_as_people_write_it(tmp_path):
         ("data.nupa.tasks", "sum", "data.nupa: There is no NUPA task 'sum'"),
         ("data.length_pool.x", 1, "length_pool is a value"),
         ("backbone.name", "x", "either name"),
-        ("format_version", 2, "format_version is 2"),
+        ("format_version", 3, "format_version is 3"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(tiny_recipe, key, value, message):

@@ -10,9 +10,8 @@ from torch.testing import assert_close
 import numvalue
 from numvalue import NumValueError
 from numvalue.data import nupa
-from numvalue.eval.rows import encode
-from numvalue.training.collator import Collator
-from numvalue.training.datasets import Splits, StreamedRows
+from numvalue.inference.rows import encode
+from numvalue.training.data import Collator, Splits, StreamedRows
 from numvalue.training.recipe_files import load_recipe
 
 

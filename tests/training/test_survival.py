@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 import numvalue
 from numvalue import NumValueError
 from numvalue.folders import reserved
+from numvalue.training.logs import Terms
 from numvalue.training.recipe_files import load_recipe
-from numvalue.training.terms import Terms
 from numvalue.training.trainer import RecipeTrainer
 
 KILLED = -signal.SIGKILL

@@ -1,1 +1,0 @@
-"""What an adapter stores beside its weights."""

@@ -1,0 +1,135 @@
+"""Batched greedy generation."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from numvalue import processes
+from numvalue.baselines.table import rival_of
+from numvalue.console import progress_bar
+from numvalue.data.example import Example, Messages, asked
+from numvalue.errors import NumValueError
+from numvalue.inference.rows import Row, check_limits, context_length, encode, evaluating, padding_id
+
+logger = logging.getLogger(__name__)
+
+
+class Completion(NamedTuple):
+    text: str
+    finished: bool  #: False if the budget of tokens ran out first
+
+
+class Questions(NamedTuple):
+    """Examples that are checked against a model's limits and tokenized, ready to be answered."""
+
+    examples: Sequence[Example]
+    rows: list[Row]
+    fallback_count: int
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: Any) -> "Questions":
+        rows = encode(examples, tokenizer, config)
+        return cls(examples, rows, check_limits(examples, config, completions=False))
+
+
+def complete(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[str | Messages],
+    *,
+    max_new_tokens: int = 64,
+    batch_size: int = 64,
+) -> list[str]:
+    """What the model writes after each prompt, greedily. Spaces at a prompt's end are left to the model.
+
+    A prompt is a text, or a list of messages for the tokenizer's chat template.
+    """
+    if max_new_tokens < 1:
+        raise NumValueError(f"max_new_tokens is {max_new_tokens}. Ask for at least 1.")
+    questions = Questions.of(asked(prompts, "complete"), tokenizer, model.config)
+    budgets = [max_new_tokens] * len(questions.rows)
+    completions = generate_all(model, tokenizer, questions, budgets, batch_size, progress=False)
+    if cut := sum(not completion.finished for completion in completions):
+        logger.warning("%d completion(s) reached max_new_tokens or the model's context, and end there.", cut)
+    return [completion.text for completion in completions]
+
+
+def _batches(prompts: list[list[int]], budgets: list[int], size: int, context: int | None) -> Iterator[list[int]]:
+    """Indices of rows with like budgets. In a batch, the longest prompt and budget together fit the context."""
+    batch: list[int] = []
+    widest = 0
+    for index in sorted(range(len(prompts)), key=lambda index: (budgets[index], len(prompts[index]))):
+        if len(batch) == size or (batch and context is not None and widest + budgets[index] > context):
+            yield batch
+            batch, widest = [], 0
+        batch.append(index)
+        widest = max(widest, len(prompts[index]))
+    if batch:
+        yield batch
+
+
+def generate_all(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    questions: Questions,
+    budgets: list[int],
+    batch_size: int,
+    progress: bool,
+    sharded: bool = False,
+) -> list[Completion]:
+    """Each row gets its own budget of new tokens, whatever else is in its batch.
+
+    Processes share out whole batches, so that each row is computed exactly as in one process.
+    """
+    if batch_size < 1:
+        raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
+    prompts = [row.prompt for row in questions.rows]
+    context, pad = context_length(model.config), padding_id(tokenizer)
+    if context is not None:
+        budgets = [max(1, min(budget, context - len(ids))) for budget, ids in zip(budgets, prompts, strict=True)]
+    own = model.generation_config.eos_token_id
+    # A template may close the assistant's turn with a token that the model's own settings do not name.
+    pairs = zip(questions.examples, questions.rows, strict=True)
+    last = {row.completion[-1] for each, row in pairs if each.turns and row.completion}
+    closing = last & tokenizer.added_tokens_decoder.keys()
+    ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *closing} - {None})
+
+    def decode(ids: list[int]) -> str:
+        return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+    batches = list(_batches(prompts, budgets, batch_size, context))
+    if sharded:
+        batches, progress = batches[processes.rank() :: processes.count()], progress and processes.is_main()
+    done: dict[int, Completion] = {}
+    rival = rival_of(model.config)
+    with evaluating(model), processes.together() if sharded else nullcontext(), progress_bar(show=progress) as bar:
+        task = bar.add_task("Answering", total=sum(map(len, batches)))
+        for batch in batches:
+            lengths = torch.tensor([len(prompts[index]) for index in batch])
+            width = int(lengths.max())
+            ids = torch.tensor([[pad] * (width - len(prompts[index])) + prompts[index] for index in batch])
+            written = model.generate(
+                input_ids=ids.to(model.device),
+                attention_mask=(torch.arange(width) >= width - lengths[:, None]).long().to(model.device),
+                max_new_tokens=budgets[batch[-1]],
+                do_sample=False,
+                num_beams=1,
+                repetition_penalty=1.0,
+                pad_token_id=pad,
+                eos_token_id=ends or None,
+            )
+            for index, new in zip(batch, written[:, width:].tolist(), strict=True):
+                new = new[: budgets[index]]
+                end = next((place for place, token in enumerate(new) if token in ends), None)
+                # Decoded with its prompt: alone, a SentencePiece text loses its first space.
+                text = decode(prompts[index] + new[:end])[len(decode(prompts[index])) :]
+                text = rival.restore(text, questions.examples[index].completion) if rival else text
+                done[index] = Completion(text, end is not None)
+            bar.advance(task, len(batch))
+    if sharded:
+        done = {index: each for share in processes.gather(done) for index, each in share.items()}
+    return [done[index] for index in range(len(prompts))]

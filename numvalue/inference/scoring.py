@@ -1,0 +1,164 @@
+"""Log-likelihoods from the projected pass: of completions, and of a long text in windows."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from numvalue.baselines.table import refuse_rival
+from numvalue.data.example import Messages, paired
+from numvalue.errors import NumValueError
+from numvalue.inference.rows import Row, check_limits, check_tokenizer, context_length, encode, evaluating
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.layout import Layout
+
+
+class Likelihood(NamedTuple):
+    total: float  #: in nats
+    greedy: bool  #: whether each token was the likeliest at its place
+
+
+def score(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    prompts: Sequence[str | Messages],
+    completions: Sequence[str],
+    *,
+    batch_size: int = 8,
+) -> list[float]:
+    """The log-likelihood, in nats, of each completion after its prompt, under any causal LM.
+
+    The prompts' numbers are given, and the completions' are emitted. Spaces at a prompt's end count as the
+    completion's. No end-of-text token is scored. A prompt may be a list of messages, which the assistant's
+    completion answers.
+    """
+    if isinstance(prompts, str) or isinstance(completions, str):
+        raise NumValueError("score takes a list of prompts and a list of completions. Put a single text into a list.")
+    if any(isinstance(prompt, Mapping) for prompt in prompts):
+        raise NumValueError("A prompt is a text or a list of messages. Put a single conversation into a list.")
+    if len(prompts) != len(completions):
+        raise NumValueError(
+            f"There are {len(prompts)} prompts and {len(completions)} completions. "
+            "Give one prompt for each completion, and repeat it where it has several."
+        )
+    pairs = enumerate(zip(prompts, completions, strict=True))
+    examples = [paired(*pair, origin=f"prompts[{index}]") for index, pair in pairs]
+    check_limits(examples, model.config, completions=False)
+    rows = encode(examples, tokenizer, model.config, end=False)
+    return [each.total for each in likelihoods(model, rows, batch_size, given=True)]
+
+
+def perplexity(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    text: str,
+    *,
+    window: int | None = None,
+    overlap: int | None = None,
+    batch_size: int = 1,
+) -> dict[str, float]:
+    """`perplexity`, `bits_per_byte`, `log_likelihood`, `tokens` and `bytes` of a text of any length.
+
+    Each token is scored once, and no number is given. `<num>` counts as a token, so compare models by
+    `bits_per_byte`.
+
+    Args:
+        window: the most tokens in one pass. By default the model's context.
+        overlap: the tokens that a window repeats from the one before, as context. By default half a window.
+    """
+    if not isinstance(text, str) or not (ids := tokenizer.encode(text, add_special_tokens=False, verbose=False)):
+        raise NumValueError("perplexity takes one text that is not empty. Join several, or call it for each.")
+    check_tokenizer(tokenizer, model.config)
+    context = context_length(model.config)
+    if (window := context if window is None else window) is None:
+        raise NumValueError("This model's config names no context length. Pass one, such as window=1024.")
+    if not 2 <= window <= (context or window):
+        raise NumValueError(f"window is {window}. Give at least 2, and no more than the model's context ({context}).")
+    if not 1 <= (overlap := window // 2 if overlap is None else overlap) < window:
+        raise NumValueError(f"overlap is {overlap}. Give at least 1, and less than the window ({window}).")
+    first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    if first is None:
+        raise NumValueError("The text's first token needs one before it. Set the tokenizer's bos_token or eos_token.")
+    rows = list(windows(model, [first, *ids], window, overlap))
+    total, size = (
+        math.fsum(each.total for each in likelihoods(model, rows, batch_size, given=False)),
+        len(text.encode()),
+    )
+    return {
+        "perplexity": math.exp(-total / len(ids)),
+        "bits_per_byte": -total / size / math.log(2),
+        "log_likelihood": total,
+        "tokens": len(ids),
+        "bytes": size,
+    }
+
+
+def inside_numbers(model: PreTrainedModel, ids: list[int]) -> dict[int, range]:
+    """Each place where a cut would split a number, with the places of that number's `<num>` and own tokens."""
+    if not isinstance(model.config, NumValueConfig):
+        return {}
+    numbers = Layout.read(model.config, model.spellings, torch.tensor([ids]))
+    return {cut: span for span in map(range, numbers.starts.tolist(), numbers.ends.tolist()) for cut in span[1:]}
+
+
+def windows(model: PreTrainedModel, ids: list[int], size: int, overlap: int) -> Iterator[Row]:
+    """Rows of at most `size` tokens whose completions are `ids[1:]`.
+
+    They begin and end between numbers. Only a number that fits no window is split.
+    """
+    inside = inside_numbers(model, ids)
+
+    def back(cut: int) -> int:
+        return inside[cut].start if cut in inside else cut
+
+    done = 1
+    while done < len(ids):
+        wanted = max(done - overlap, 0)
+        whole = ((start, back(start + size)) for start in (back(wanted), back(done - 1)))
+        start, end = next((cuts for cuts in whole if cuts[1] > done), (wanted, wanted + size))
+        yield Row(ids[start:done], ids[done:end])
+        done = end
+
+
+def likelihoods(model: PreTrainedModel, rows: Sequence[Row], batch_size: int, *, given: bool) -> list[Likelihood]:
+    """Of each row's completion. With `given`, the numbers that lie wholly in its prompt are given."""
+    refuse_rival(model.config, "give log-likelihoods")
+    if batch_size < 1:
+        raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
+    results = [Likelihood(0.0, True)] * len(rows)
+    # Rows with like prompts need logits at like columns.
+    order = sorted((at for at, row in enumerate(rows) if row.completion), key=lambda at: -len(rows[at].prompt))
+    with evaluating(model):
+        for start in range(0, len(order), batch_size):
+            batch = order[start : start + batch_size]
+            for at, scores in zip(batch, completion_logits(model, [rows[at] for at in batch], given)[0], strict=True):
+                targets = torch.tensor(rows[at].completion, device=scores.device)
+                losses = torch.nn.functional.cross_entropy(scores, targets, reduction="none")
+                results[at] = Likelihood(-math.fsum(losses.tolist()), torch.equal(scores.argmax(1), targets))
+    return results
+
+
+@torch.no_grad()
+def completion_logits(
+    model: PreTrainedModel, rows: Sequence[Row], given: bool, **options: Any
+) -> tuple[Iterator[Tensor], Any]:
+    """For each row, the float32 logits (L, V) of its completion; and the output for the right-padded batch."""
+    tokens = [torch.tensor(row.prompt + row.completion, device=model.device) for row in rows]
+    ids = pad_sequence(tokens, batch_first=True)
+    mask = pad_sequence([torch.ones_like(each) for each in tokens], batch_first=True)
+    starts = ids.new_tensor([len(row.prompt) for row in rows])
+    scored = (torch.arange(ids.shape[1], device=ids.device) >= starts[:, None]) & mask.bool()
+    columns = scored[:, 1:].any(0).nonzero()[:, 0]
+    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False, "logits_to_keep": columns}
+    if isinstance(model.config, NumValueConfig):
+        inputs["given_mask"] = Layout.read(model.config, model.spellings, ids, mask).ending_by(starts * given)
+    output = model(**inputs, **options)
+    logits = output.logits
+    if logits.shape[1] != len(columns):  # a backbone that ignores logits_to_keep
+        logits = logits[:, columns.to(logits.device)]
+    pairs = zip(logits, scored[:, columns + 1].to(logits.device), strict=True)
+    return (own[used].float() for own, used in pairs), output

@@ -1,0 +1,135 @@
+"""`lora_config`: the peft config that also trains our parts."""
+
+import re
+from dataclasses import fields
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from numvalue.errors import NumValueError, explaining, suggest
+from numvalue.lora.record import Recorder
+from numvalue.modeling.card import PEFT_INSTALL_COMMAND
+from numvalue.modeling.model import NumValueForCausalLM
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+
+
+def import_peft() -> Any:
+    try:
+        return import_module("peft")
+    except ImportError as error:
+        raise NumValueError(f"LoRA needs peft. Install numvalue with that extra: {PEFT_INSTALL_COMMAND}") from error
+
+
+def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConfig":
+    """The config for `peft.get_peft_model(model, config)`. It also trains the encoder, heads and `<num>` row.
+
+    `options` are those of `peft.LoraConfig`, with modules named as in the backbone. By default the targets are all
+    its linear layers but the output layer, and `lora_alpha` is `2 * r`. A plain causal LM gets the same targets.
+    The encoder and the heads are cast to float32, in which peft keeps the rest of the adapter.
+    """
+    cls = config_class()
+    if not isinstance(model, PreTrainedModel) or hasattr(model, "peft_config"):
+        raise NumValueError(
+            f"lora_config takes a model from attach or load, or a plain causal LM, not this {type(model).__name__}. "
+            "If it has an adapter already, train that further, or merge, save and load it first."
+        )
+    if isinstance(r, bool) or not isinstance(r, int) or r < 1:
+        raise NumValueError(f"r is {r!r}. Give a whole number, 1 or more.")
+    known = {field.name for field in fields(cls)} - {"numvalue"}
+    for name in options.keys() - known:
+        raise NumValueError(f"peft.LoraConfig has no option {name!r}. {suggest(name, known) or 'Remove it.'}")
+
+    refuse_offloading(model)
+    backbone = model.backbone if isinstance(model, NumValueForCausalLM) else model
+    layers = _linear_layers(backbone)
+    if options.get("target_modules") in (None, "all-linear"):
+        options["target_modules"] = list(layers)
+    transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
+    options = {"lora_alpha": 2 * r, "task_type": "CAUSAL_LM", "fan_in_fan_out": transposed, **options}
+    if isinstance(model, NumValueForCausalLM):
+        options.update(_with_our_parts(model, options))
+    recorder = Recorder(model)
+    with explaining("peft refuses these LoRA options:", "", ValueError, TypeError):
+        config = cls(r=r, numvalue=recorder, **{"revision": recorder.record.revision, **options})
+    with explaining(
+        "target_modules must name linear layers of the backbone, as a list or a valid pattern:", "", re.error
+    ):
+        _refuse_ends(model, config)
+    keep_parts_exact(model)
+    return config
+
+
+def config_class() -> Any:
+    import_peft()
+    from numvalue.lora.peft_config import NumValueLoraConfig
+
+    return NumValueLoraConfig
+
+
+def refuse_offloading(model: PreTrainedModel) -> None:
+    """peft would place the model anew, by the names that its weights had before `attach`."""
+    if isinstance(model, NumValueForCausalLM) and any(weight.is_meta for weight in model.parameters()):
+        raise NumValueError(
+            "This device_map offloads weights, which an adapter over a numvalue model does not support. "
+            "Leave out the offloading, or merge the adapter and load the checkpoint with that device_map."
+        )
+
+
+def _refuse_ends(model: PreTrainedModel, config: Any) -> None:
+    """The output layer has the `<num>` row's adapter. One on a tied embedding would change that layer when merged."""
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    is_target = import_module("peft.tuners.tuners_utils").check_target_module_exists
+    for name, module in model.named_modules() if isinstance(model, NumValueForCausalLM) else ():
+        if (module is last or (module is first and first.weight is last.weight)) and is_target(config, name):
+            raise NumValueError(
+                f"LoRA cannot target {name}, which holds the output layer's weights. Take it out of target_modules."
+            )
+
+
+def _linear_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
+    head = backbone.get_output_embeddings()
+    return {
+        f"{prefix}.{name}".lstrip("."): layer
+        for prefix, parent in backbone.named_modules()
+        for name, layer in parent.named_children()
+        if isinstance(layer, nn.Linear | Conv1D) and layer is not head
+        # A state-space mixer hands these weights to its kernel, past any adapter.
+        if not (name in ("out_proj", "dt_proj") and hasattr(parent, "conv1d"))
+    }
+
+
+def _with_our_parts(model: NumValueForCausalLM, options: dict[str, Any]) -> dict[str, Any]:
+    parts = [*model.parts(), *(["objective"] if model.objective.state_dict() else [])]
+    for name, _ in model.backbone.named_modules():
+        if name.rpartition(".")[2] in parts:
+            raise NumValueError(
+                f"peft picks modules by the ends of their names, and would take the backbone's {name} for a part of "
+                "numvalue. Attach to the text model alone, or train without LoRA."
+            )
+    saved = list(options.get("modules_to_save") or ())
+    patterns = [name for name in ("target_modules", "exclude_modules") if isinstance(options.get(name), str)]
+    changed: dict[str, Any] = {name: rf"(?:backbone\.)?(?:{options[name].removeprefix('^')})" for name in patterns}
+    if model.config.num_token:
+        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
+        tokens = options.get("trainable_token_indices") or {}
+        if not isinstance(tokens, dict) or any(f".{head}".endswith(f".{name}") for name in [*tokens, *saved]):
+            raise NumValueError(
+                f"lora_config trains the <num> row of {head} itself. Leave that layer out of modules_to_save and "
+                "trainable_token_indices, and give the latter as a dict, such as {'embed_tokens': [7]}."
+            )
+        # Only the output row counts, since our vectors replace the input row. With the full name of its layer, peft
+        # raises an error over a plain backbone, where it would else load half of the adapter.
+        changed["trainable_token_indices"] = {**tokens, head: [model.config.num_token_id]}
+    return {**changed, "modules_to_save": [*parts, *saved]}
+
+
+def keep_parts_exact(model: PreTrainedModel) -> None:
+    """In 16 bits, an optimizer's small steps would be rounded away."""
+    if isinstance(model, NumValueForCausalLM) and model.dtype.itemsize < 4:
+        for part in model.parts().values():
+            part.float()

@@ -1,0 +1,115 @@
+"""Load an adapter: build the model that it was trained over, and put the adapter on it."""
+
+import inspect
+import logging
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import nn
+from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedModel
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
+
+from numvalue import pretrained
+from numvalue.attach import attach, wrap
+from numvalue.errors import NumValueError, explaining
+from numvalue.lora.config import config_class, import_peft, keep_parts_exact, refuse_offloading
+from numvalue.lora.record import RECORD_FILE, Record, Recorder
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.model import NumValueForCausalLM
+from numvalue.pretrained import Source, find_file, load_tokenizer, origin
+
+logger = logging.getLogger(__name__)
+
+
+def load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """The `peft.PeftModel` and its tokenizer. `given` is a backbone to use in place of the recorded one."""
+    peft, hub = import_peft(), pretrained.hub_options(options)
+    if not find_file(source, ADAPTER_SAFE_WEIGHTS_NAME, **hub):
+        raise NumValueError(f"{source} has no {ADAPTER_SAFE_WEIGHTS_NAME}. Save the adapter again, as safetensors.")
+    if path := find_file(source, RECORD_FILE, **hub):
+        record, saved = Record.read(path), ()
+    else:  # not from lora_config
+        with pretrained.loading("model", source):
+            plain = peft.PeftConfig.from_pretrained(str(config_file.parent))
+        record = Record(backbone=plain.base_model_name_or_path, revision=plain.revision)
+        saved = getattr(plain, "modules_to_save", None) or ()
+
+    ours = {name: options[name] for name in inspect.signature(NumValueConfig).parameters if name in options}
+    others = {name: value for name, value in options.items() if name not in (*ours, "revision", "subfolder")}
+    model = _load_backbone(source, record, given, others, {} if record.attached else ours)
+    if "num_encoder" in saved and not isinstance(model, NumValueForCausalLM):
+        raise NumValueError(
+            f"{source} lacks {RECORD_FILE}. Restore it, or attach as in training and pass that model as backbone=."
+        )
+    if find_file(source, "tokenizer_config.json", **hub):
+        tokenizer = load_tokenizer(source, alone=True, **options)
+    elif record.attached:
+        raise NumValueError(f"{source} has lost its tokenizer. Save there the one that attach returned.")
+    else:
+        tokenizer = load_tokenizer(model.name_or_path, **others, revision=origin(model).revision)
+    if record.attached:
+        # For the new row and the spellings. The adapter keeps its own config.
+        grown = attach(model, tokenizer, num_token=record.attached.get("num_token", True))[0]
+        stored = {**record.attached, **ours, "spelling_shape": grown.spellings.shape}
+        config = NumValueConfig(**stored, text_config=model.config)
+        if record.num_bias is not None:
+            model.get_output_embeddings().bias.data[config.num_token_id] = record.num_bias
+        model = wrap(model, config, grown.spellings, tokenizer)
+    if record.generation_config is not None:
+        model.generation_config = GenerationConfig.from_dict(record.generation_config)
+    origin(model).tokenizer = tokenizer
+    return _with_adapter(model, config_file.parent, record if path else None), tokenizer
+
+
+def _load_backbone(
+    adapter: Source, record: Record, given: Any, options: dict[str, Any], changes: dict[str, Any]
+) -> PreTrainedModel:
+    """The model under an adapter, as it was in training but for `options`, and `changes` to its config."""
+    remedy = "Name the right one: numvalue.load(adapter, backbone=FOLDER_HUB_ID_OR_MODEL)."
+    backbone = given
+    pretrained.refuse_adapted(given)
+    if not isinstance(given, nn.Module):
+        if (name := given or record.backbone) is None:
+            raise NumValueError(f"The adapter {adapter} names no backbone. {remedy}")
+        options = {"dtype": record.dtype, "revision": None if given else record.revision, **options}
+        with explaining(f"The adapter {adapter} needs its backbone.", remedy, NumValueError):
+            config = pretrained.load_config(name, **options)
+        record.apply_settings(config)
+        config.update(changes)
+        if record.quantization and not hasattr(config, "quantization_config"):
+            options.setdefault("quantization_config", BitsAndBytesConfig.from_dict(record.quantization))
+        backbone = pretrained.load_model(name, config=config, **options)
+    if matrix := record.differs_from(backbone):
+        problem = f"The adapter {adapter} was trained over other weights than those of {backbone.name_or_path!r}"
+        if given is None:
+            raise NumValueError(f"{problem}: {matrix} differs. {remedy}")
+        logger.warning("%s: %s differs.", problem, matrix)
+    gets_num = record.attached is not None and record.attached.get("num_token", True)
+    if (size := record.settings.get("vocab_size", 0)) > len(backbone.get_input_embeddings().weight) + gets_num:
+        logger.warning(
+            "Tokens were added before %s was trained. Rows that it does not hold start as the mean.", adapter
+        )
+        backbone.resize_token_embeddings(size)
+    pretrained.note_weights(backbone)
+    return backbone
+
+
+def _with_adapter(model: PreTrainedModel, folder: Path, record: Record | None) -> Any:
+    """`model` under the adapter in a local folder: in eval mode and ready to be trained, as any loaded model is."""
+    peft = import_peft()
+    refuse_offloading(model)
+    problem = f"The adapter in {folder} is damaged, or does not fit its backbone. peft says:"
+    remedy = "Restore it, or name the right one with backbone=."
+    with explaining(problem, remedy, OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError):
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        if record is not None:
+            values = {field.name: getattr(config, field.name) for field in fields(config) if field.init}
+            recorder = Recorder(model, record)
+            name = None if recorder.is_attached else recorder.record.backbone
+            values.update(base_model_name_or_path=name, revision=recorder.record.revision)
+            config = config_class()(numvalue=recorder, **values)
+            keep_parts_exact(model)
+        options = {"is_trainable": not config.is_prompt_learning, "strict_adapter_check": "error"}
+        return peft.PeftModel.from_pretrained(model, str(folder), config=config, torch_device="cpu", **options).eval()

@@ -1,0 +1,124 @@
+"""Heads: modules that predict something of a number from the state h just before its `<num>`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import PreTrainedModel
+
+from numvalue.errors import NumValueError
+from numvalue.losses.base import RESERVED, TERMS
+from numvalue.losses.composite import by_name, checked_weight
+from numvalue.modeling.compat import eager
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.embedding import Encoded, ZeroGradients, with_rms
+from numvalue.modeling.encoders import ModuleClass, Registry
+from numvalue.modeling.layout import Layout
+from numvalue.modeling.places import PLACES
+from numvalue.modeling.values import NumberDigits
+
+_HEADS = Registry("head", "forward", "loss")
+_TAKEN = ("encoder", "projection", *RESERVED)  # by our own parts and terms
+
+
+class Projected(NamedTuple):
+    vectors: Tensor  #: (N, E) proj(h)
+    length_logits: Tensor | None  #: (N, PLACES) for 1, 2, ... whole digits, with `emitted_places`
+    lengths: Any  #: (N,) the likeliest of those counts
+
+
+class Projection(nn.Module):
+    """The method's own head. proj(h) is a linear map of the normalised state, at the size of f(x).
+
+    Like every head, it uses its weights only in `forward`, where FSDP gathers them, and sees values only in `losses`.
+    """
+
+    def __init__(self, config: NumValueConfig) -> None:
+        super().__init__()
+        self.rms = config.value_rms
+        self.linear = nn.Linear(config.state_size, config.embedding_size)
+        self.length = nn.Linear(config.embedding_size, PLACES) if config.emitted_places else None
+
+    @eager
+    def forward(self, states: Tensor) -> Projected:
+        """From (N, H). A zero state, which stands for the start of a text, gives the scaled bias."""
+        vectors = with_rms(self.linear(with_rms(states, 1.0).to(self.linear.weight)), self.rms)
+        logits = None if self.length is None else self.length(vectors / self.rms)
+        return Projected(vectors, logits, None if logits is None else logits.argmax(-1) + 1)
+
+    def losses(self, projected: Projected, layout: Layout, encoded: Encoded) -> dict[str, Tensor]:
+        """Sums over the labelled numbers: the cosine distance of proj(h) from f(x), and the length's cross-entropy."""
+        vectors, logits, _ = projected
+        distances = 1 - F.cosine_similarity(vectors.float(), encoded.vectors.detach().to(vectors.device).float())
+        sums = {"rec": (distances * _taught(layout, encoded).to(vectors.device)).sum()}
+        if logits is not None:
+            missed = F.cross_entropy(logits.float(), layout.lengths.to(logits.device) - 1, reduction="none")
+            sums["length"] = (missed * (layout.labelled & layout.has_value).to(logits.device)).sum()
+        return sums
+
+
+def register_head(name: str) -> Callable[[ModuleClass], ModuleClass]:
+    """A class decorator that makes a module available as `heads={name: weight}`.
+
+    The module is built as `cls(config, **options)`. Its `forward(states)` maps the states before N `<num>` tokens,
+    (N, `config.state_size`), to a float tensor (N, ...). Its `loss(prediction, numbers)` gets that tensor's rows for
+    the M labelled numbers, and their true values as `NumberDigits`, and returns (M,).
+    """
+    register = _HEADS.register(name)
+    if not name.isidentifier() or name in _TAKEN or hasattr(PreTrainedModel, f"num_{name}"):
+        raise NumValueError(f'{name!r} cannot name a head. Write a name such as @register_head("my_head").')
+    return register
+
+
+def head_settings(config: NumValueConfig) -> dict[str, tuple[float, Callable[[], nn.Module]]]:
+    """The weight of each of the config's `heads`, and what builds it. One that cannot be built is refused."""
+    settings: dict[str, tuple[float, Callable[[], nn.Module]]] = {}
+    for name, options in by_name(config.heads).items():
+        if name in TERMS:
+            raise NumValueError(f"{name!r} names a loss. Give it in losses, and give a head a name of its own.")
+        weight = checked_weight(name, options.pop("weight", None), 1.0)
+        settings[name] = weight, partial(_HEADS.find(name, options, "The options in heads"), config, **options)
+    return settings
+
+
+class RegisteredHead(nn.Module):
+    """Holds a user's head, and spares it what the model knows best: dtypes, empty batches and unused weights."""
+
+    def __init__(self, config: NumValueConfig, name: str) -> None:
+        super().__init__()
+        self.name, (self.loss_weight, make) = name, head_settings(config)[name]
+        self.network: Any = make()
+
+    @eager
+    def forward(self, states: Tensor) -> Tensor:
+        weights, count = list(self.parameters()), len(states)
+        states = F.pad(states, (0, 0, 0, int(count == 0))).to(weights[0] if weights else states)
+        prediction = self.network(states)
+        self._check("forward", prediction, (len(states), *getattr(prediction, "shape", ())[1:]))
+        return (ZeroGradients.apply(prediction, *weights) if self.training else prediction)[:count]
+
+    def losses(self, prediction: Tensor, layout: Layout, encoded: Encoded) -> dict[str, Tensor]:
+        """The sum over the labelled numbers, computed in float32 or finer."""
+        taught = _taught(layout, encoded)
+        losses = prediction[taught.to(prediction.device)].to(torch.promote_types(prediction.dtype, torch.float32))
+        if values := [value for value, used in zip(layout.values, taught.tolist(), strict=True) if used and value]:
+            with torch.autocast(prediction.device.type, enabled=False):
+                losses = self.network.loss(losses, NumberDigits.of(values, prediction.device))
+            self._check("loss", losses, (len(values),))
+        return {self.name: losses.sum().float()}
+
+    def _check(self, method: str, result: Any, shape: tuple[int, ...]) -> None:
+        if not (isinstance(result, Tensor) and result.is_floating_point() and result.shape == shape):
+            found = f"{result.dtype} of shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result)
+            raise NumValueError(
+                f"The {method} of the head {self.name!r} returned {found} for {shape[0]} numbers. "
+                f"Return a float tensor of shape {shape}, with one entry for each."
+            )
+
+
+def _taught(layout: Layout, encoded: Encoded) -> Tensor:
+    """(N,) bool: the labelled numbers that have a value within the limits."""
+    return layout.labelled & encoded.readable.to(layout.labelled.device)

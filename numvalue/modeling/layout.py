@@ -1,0 +1,119 @@
+"""Where a batch's numbers are, and which of them are given. No other file decides that."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from numvalue.losses.targets import IGNORE
+from numvalue.modeling.compat import eager
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.places import PLACES, digit_places
+from numvalue.modeling.values import spell
+from numvalue.numerals import BARE_NUMBER, MARKED_NUMBER, Numeral, marked_numeral
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A batch (B, T) and its N numbers, in reading order. From `rows` on, the tensors have shape (N,)."""
+
+    config: NumValueConfig
+    spellings: Tensor  #: each token's text, by which digits are read from ids
+    ids: Tensor
+    mask: Tensor | None
+    positions: Tensor | None
+    values: list[Numeral | None]  #: None for a `<num>` that no number follows
+    places: Tensor | None  #: (3, K) `digit_places`, with `place_values`
+    rows: Tensor
+    starts: Tensor  #: the column of the number's first token, which is its `<num>` if the model has that token
+    ends: Tensor  #: one past the column of its last token
+    has_value: Tensor
+    labelled: Tensor  #: whether any of its tokens has a label
+    given: Tensor  #: every other number is emitted
+    allow_fallback: Tensor  #: whether it is the model's own output, which is not refused for its length
+
+    @classmethod
+    @eager
+    def read(
+        cls,
+        config: NumValueConfig,
+        spellings: Tensor,
+        ids: Tensor,
+        mask: Tensor | None = None,
+        positions: Tensor | None = None,
+        labels: Tensor | None = None,
+        given_mask: Tensor | None = None,
+    ) -> Self:
+        """A number is given if the caller offers it and none of its tokens is labelled.
+
+        `given_mask` offers the numbers whose first token it marks. Without a `given_mask`, `labels` offer all
+        numbers. With neither, none is offered.
+
+        In `generate()`, `given_mask` covers only the prompt, and what stands after it is the model's own. Those
+        digits are not read, so they change no given value.
+        """
+        readable = mask
+        if given_mask is not None and (written := ids.shape[1] - given_mask.shape[1]):
+            readable = F.pad(torch.ones_like(given_mask), (0, written)).bool() | (ids == config.num_token_id)
+            readable, given_mask = readable if mask is None else readable * mask, F.pad(given_mask, (0, written))
+        values, places, (rows, starts, ends, found) = _find(config, spellings, ids, readable)
+
+        has_value = found.bool()
+        labelled = torch.zeros_like(has_value)
+        if labels is not None:
+            labels_before = F.pad((labels != IGNORE).cumsum(1), (1, 0))
+            labelled = labels_before[rows, ends] > labels_before[rows, starts]
+        offered = labels is not None if given_mask is None else given_mask[rows, starts].bool()
+        given = has_value & ~labelled & offered
+        own = ~(given | labelled) & (given_mask is not None)
+        numbers = (values, places, rows, starts, ends, has_value, labelled, given, own)
+        return cls(config, spellings, ids, mask, positions, *numbers)
+
+    def ending_by(self, prompt_lengths: Tensor) -> Tensor:
+        """A `given_mask` for the numbers that end within their row's prompt. One that runs on would show its rest."""
+        return self.spread(self.ends <= prompt_lengths[self.rows])
+
+    @cached_property
+    def emits(self) -> bool:
+        return not self.given.all()
+
+    @cached_property
+    def emitted_nums(self) -> Tensor:
+        """(B, T) bool, set at the `<num>` of each emitted number."""
+        return self.spread(~self.given & self.config.num_token)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """(N,) the true counts of whole digits, from 1 to `PLACES`."""
+        return self.rows.new_tensor([len(value.whole) if value else 1 for value in self.values]).clamp(1, PLACES)
+
+    def spread(self, each: Tensor) -> Tensor:
+        """(N, ...) to (B, T, ...): at each number's first token, and zero elsewhere."""
+        at = (self.rows.to(each.device), self.starts.to(each.device))
+        return each.new_zeros(*self.ids.shape, *each.shape[1:]).index_put(at, each)
+
+    @eager
+    def before_each(self, states: Tensor) -> Tensor:
+        """(B, T, H) to (N, H): the state of the last real token before each number, and zero where there is none."""
+        columns = torch.arange(states.shape[1], device=self.rows.device).expand(states.shape[:2])
+        if self.mask is not None:
+            columns = columns.masked_fill(self.mask == 0, -1).cummax(1).values
+        before = F.pad(columns, (1, 0), value=-1)[self.rows, self.starts].to(states.device)
+        return states[self.rows.to(states.device), before].masked_fill((before < 0)[:, None], 0)
+
+
+def _find(
+    config: NumValueConfig, spellings: Tensor, ids: Tensor, mask: Tensor | None
+) -> tuple[list[Numeral | None], Tensor | None, Tensor]:
+    """The values, the places, and (4, N): the rows, starts and ends, and whether there is a value."""
+    text, tokens = spell(ids, mask, spellings, config.num_token_id)
+    matches = list((MARKED_NUMBER if config.num_token else BARE_NUMBER).finditer(text))
+    values = [marked_numeral(match) for match in matches]
+    first, last = tokens[[match.start() for match in matches]], tokens[[match.end() - 1 for match in matches]]
+    spans = np.stack([*np.divmod(first, ids.shape[1]), last % ids.shape[1] + 1, [bool(value) for value in values]])
+    places = torch.from_numpy(digit_places(text, matches, tokens)).to(ids.device) if config.place_values else None
+    return values, places, torch.from_numpy(spans.astype(np.int64)).to(ids.device)

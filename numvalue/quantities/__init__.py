@@ -1,1 +1,0 @@
-"""Reading a quantity out of a model."""
