@@ -75,7 +75,8 @@ def load_model(source: Source, **options: Any) -> PreTrainedModel:
             config = options.pop("config", None) or load_config(source, **options)
             config.update({name: options.pop(name) for name in vars(config).keys() & options.keys() - {"dtype"}})
             options.update(config=config, key_mapping=OLD_PLACES_KEYS)
-        model = AutoModelForCausalLM.from_pretrained(source, **{"trust_remote_code": False, **options})
+        cls: Any = NumValueForCausalLM if old else AutoModelForCausalLM
+        model: PreTrainedModel = cls.from_pretrained(source, **{"trust_remote_code": False, **options})
     if old:
         model._weight_conversions = None  # or else save_pretrained would bring the old keys back
     if not Path(source).is_dir():  # the hub's cache names each folder after its commit

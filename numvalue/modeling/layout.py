@@ -34,7 +34,7 @@ class Layout:
     has_value: Tensor
     labelled: Tensor  #: whether any of its tokens has a label
     given: Tensor  #: every other number is emitted
-    allow_fallback: Tensor  #: whether it is the model's own output, which is not refused for its length
+    allow_fallback: Tensor  #: unmarked and unlabelled, so the model's own: if too long to encode, it raises no error
 
     @classmethod
     @eager
@@ -48,13 +48,10 @@ class Layout:
         labels: Tensor | None = None,
         given_mask: Tensor | None = None,
     ) -> Self:
-        """A number is given if the caller offers it and none of its tokens is labelled.
+        """A number is given if the caller offers it and none of its tokens is labelled. A `<num>` alone never is.
 
-        `given_mask` offers the numbers whose first token it marks. Without a `given_mask`, `labels` offer all
-        numbers. With neither, none is offered.
-
-        In `generate()`, `given_mask` covers only the prompt, and what stands after it is the model's own. Those
-        digits are not read, so they change no given value.
+        `generate()` passes a `given_mask` that covers only the prompt. What the model wrote after it is not offered,
+        and its digits are not read: a number at the prompt's end keeps the value that it has there.
         """
         readable = mask
         if given_mask is not None and (written := ids.shape[1] - given_mask.shape[1]):
@@ -67,14 +64,17 @@ class Layout:
         if labels is not None:
             labels_before = F.pad((labels != IGNORE).cumsum(1), (1, 0))
             labelled = labels_before[rows, ends] > labels_before[rows, starts]
-        offered = labels is not None if given_mask is None else given_mask[rows, starts].bool()
-        given = has_value & ~labelled & offered
-        own = ~(given | labelled) & (given_mask is not None)
-        numbers = (values, places, rows, starts, ends, has_value, labelled, given, own)
+        if given_mask is not None:
+            offered = given_mask[rows, starts].bool()
+        else:
+            offered = torch.full_like(has_value, labels is not None)  # labels alone offer all numbers
+        given = offered & has_value & ~labelled
+        allow_fallback = ~given & ~labelled & (given_mask is not None)
+        numbers = (values, places, rows, starts, ends, has_value, labelled, given, allow_fallback)
         return cls(config, spellings, ids, mask, positions, *numbers)
 
     def ending_by(self, prompt_lengths: Tensor) -> Tensor:
-        """A `given_mask` for the numbers that end within their row's prompt. One that runs on would show its rest."""
+        """For scoring whole texts: a `given_mask` without the numbers that run past their row's prompt, (B,)."""
         return self.spread(self.ends <= prompt_lengths[self.rows])
 
     @cached_property

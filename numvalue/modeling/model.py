@@ -3,16 +3,23 @@
 The tokenizer puts a `<num>` token before each number, and the number's own tokens stay. One of two vectors replaces
 the embedding of that `<num>`:
 
-- f(x), which an encoder computes from the value x. It is for a *given* number: one that the model only reads.
-- proj(h), which the projection computes from the hidden state h just before `<num>`. It is for an *emitted* number:
-  one that the model has to write, so that f(x) would show it the answer. `layout.py` decides which is which.
+- f(x), which an encoder computes from the value x. It is for a *given* number: one that the caller marks as part of
+  the prompt, by `labels`, by `given_mask` or in `generate()`. `layout.py` has the rule.
+- proj(h), which the projection computes from the hidden state h just before `<num>`. It is for every other number,
+  which is *emitted*: the model is taken to write it, so f(x) would show it the answer.
 
-h exists only after a pass, so `forward` runs the backbone twice. Pass one has f(x) at every number, and its
-cross-entropy is L_emb. Pass two has proj(h) at the emitted ones, and gives L_proj and the returned logits. L_rec, the
-cosine distance of proj(h) from a detached f(x), teaches the projection. Training minimises their weighted sum.
+h exists only after a pass, so with an emitted number `forward` runs the backbone twice. Pass one has f(x) at every
+number, and its cross-entropy is L_emb. Pass two has proj(h) at the emitted ones, and gives L_proj and the returned
+logits. L_rec is the cosine distance of proj(h) from a detached f(x), over the labelled numbers. Training minimises the
+weighted sum of these three, of the terms of any other heads, and of any digit losses (`numvalue.losses`).
 
-With `place_values`, a learned vector for its place (units, tens, ...) is added to each digit of a given number. With
-`num_token=False` that is all there is: no `<num>`, f(x) or heads, and one pass, whose cross-entropy is L_proj.
+So an emitted value reaches no returned logit before its number has ended. After that it does, through the next
+number's h. Decoding never computes f(x) of an emitted number, so from the second one on it can differ from `forward`.
+
+`place_values` adds to each digit of a given number a learned vector for its place: units, tens and so on.
+`emitted_places` does so for emitted digits too, counting down from the number's length. That is the true one in pass
+one, and in pass two the projection's prediction, whose loss is `length`. With `num_token=False` there are only the
+given digits' places: no `<num>`, f(x) or heads, and one pass, whose cross-entropy is L_proj.
 """
 
 from collections.abc import Callable, Sequence
@@ -100,16 +107,16 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
         Args:
             input_ids, attention_mask, position_ids: (B, T), as for the backbone.
-            labels: (B, T), unshifted. A number is given if its `<num>` and its own tokens are all -100.
-            given_mask: (B, T) bool. If passed, only the numbers whose `<num>` it marks can be given, and a labelled
-                one still is not. With neither this nor `labels`, no number is given. `generate()` marks the prompt.
+            labels: (B, T), unshifted. A number with a label on any of its tokens, `<num>` included, is emitted.
+            given_mask: (B, T) bool. Only a number whose first token it marks can be given. By default it marks all
+                if there are `labels`, and none if there are not: a bare call treats even a prompt as emitted.
             digit_weights: (B, T), for each label, its weight in the digit losses. 0 takes it out of them.
             loss_only: return no logits, and compute none at a position that predicts no label.
             output_number_states: also return f(x) and proj(h) at each `<num>`.
 
         Returns:
             A `NumValueOutput`. Its `loss` is the weighted sum of `loss_terms` in training mode, and
-            `loss_terms["proj"]` in eval mode.
+            `loss_terms["proj"]` in eval mode. In training mode without `labels`, the logits refuse `backward()`.
         """
         cache, step = past_key_values if cache is None else cache, kwargs.pop("decoding_step", None)
         use_cache = False if use_cache is None and cache is None and labels is not None else use_cache
@@ -120,7 +127,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         if step is None:  # generate() brings a step, and has checked its inputs
             guards.check_text(input_ids, attention_mask, position_ids, kwargs, labels=labels, given_mask=given_mask)
             guards.check_loss(labels, logits_to_keep, num_items_in_batch, loss_only or digit_weights is not None)
-            if state := recall(cache, wants_whole_text=labels is not None or output_number_states):
+            if state := recall(cache, wants_whole_text=labels is not None or output_number_states):  # a filled one
                 step = self.advance(state, input_ids, attention_mask, given_mask)
         if step is not None:  # decoding takes one pass: h is known from the step before
             return step.run(self.backbone, attention_mask, position_ids, logits_to_keep, inputs).as_asked(return_dict)
@@ -161,7 +168,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         terms = {}
         if targets is not None and before_second:
             objective = self.bound_objective()
-            batch = objective.read(first.output["logits"], targets, cross_entropy=True, selected=True)
+            batch = objective.read(first.output["logits"], targets, cross_entropy=True, selected=True)  # at labels
             terms["emb"] = objective.cross_entropy(batch)
         if targets is not None and (router := router_loss(self.backbone, first.output, targets)) is not None:
             terms["router"] = router
@@ -182,17 +189,17 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         return predictions, terms
 
     @eager
-    def _last_terms(self, last: Pass, targets: Targets, selected: bool, earlier: Terms) -> Terms:
-        """L_proj and the digit losses, which read the last pass, together with the `earlier` terms."""
+    def _last_terms(self, last: Pass, targets: Targets, loss_only: bool, earlier: Terms) -> Terms:
+        """L_proj and the digit losses, from the last pass, with the `earlier` terms. In one pass L_emb is L_proj."""
         objective = self.bound_objective()
-        batch = objective.read(last.output["logits"], targets, cross_entropy=True, selected=selected)
+        batch = objective.read(last.output["logits"], targets, cross_entropy=True, selected=loss_only)
         proj = objective.cross_entropy(batch)
         own = {"emb": proj, "proj": proj, "rec": earlier["rec"]} if self.config.num_token else {"proj": proj}
         return own | objective.added(batch) | earlier
 
     @eager
     def _loss(self, terms: Terms, targets: Targets) -> Tensor:
-        """In eval mode L_proj alone: the cross-entropy of the returned logits, and so an honest log-perplexity."""
+        """In eval mode L_proj alone: the cross-entropy of the returned logits, which no answer has leaked into."""
         if not self.training:
             loss = terms["proj"].clone()
             if loss.requires_grad and len(terms) > 1:

@@ -33,7 +33,12 @@ class WrapperConfig(PreTrainedConfig):
         **kwargs: Any,
     ) -> None:
         if isinstance(text_config, dict):
-            text_config = _backbone_config(text_config)
+            if (model_type := text_config.get("model_type")) not in CONFIG_MAPPING:
+                raise NumValueError(
+                    f"This transformers does not know the backbone's model_type {model_type!r}. "
+                    "Upgrade it, or first import the module that registers that type."
+                )
+            text_config = CONFIG_MAPPING[model_type](**text_config)
         elif text_config is not None:
             # The base class hands these down. Its None would leave a live backbone without a causal mask.
             kwargs.setdefault("attn_implementation", text_config._attn_implementation)
@@ -49,17 +54,9 @@ class WrapperConfig(PreTrainedConfig):
         """The config that holds `vocab_size` and the like, also where the backbone nests it once more."""
         return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)
 
-    @property
-    def vocab_size(self) -> int:
-        return int(self.text_config.get_text_config().vocab_size)
-
-    @property
-    def hidden_size(self) -> int:
-        return int(self.text_config.get_text_config().hidden_size)
-
-    @property
-    def max_position_embeddings(self) -> int:
-        return int(self.text_config.get_text_config().max_position_embeddings)
+    vocab_size = property(lambda self: self.text_config.get_text_config().vocab_size)
+    hidden_size = property(lambda self: self.text_config.get_text_config().hidden_size)
+    max_position_embeddings = property(lambda self: self.text_config.get_text_config().max_position_embeddings)
 
 
 class Wrapper(PreTrainedModel):
@@ -101,13 +98,3 @@ class Wrapper(PreTrainedModel):
 
     def set_output_embeddings(self, value: nn.Module) -> None:
         self.backbone.set_output_embeddings(value)
-
-
-def _backbone_config(stored: dict[str, Any]) -> PreTrainedConfig:
-    model_type = stored.get("model_type")
-    if model_type not in CONFIG_MAPPING:
-        raise NumValueError(
-            f"This transformers does not know the backbone's model_type {model_type!r}. "
-            "Upgrade it, or first import the module that registers that type."
-        )
-    return CONFIG_MAPPING[model_type](**stored)

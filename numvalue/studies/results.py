@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Iterable
 from decimal import Context, Decimal
-from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -79,10 +78,6 @@ def mape(predictions: Iterable[dict[str, Any]]) -> float | None:
 def _value(text: str) -> Decimal:
     top, _, bottom = text.strip().partition("/")
     return _QUIET.divide(_QUIET.create_decimal(top), _QUIET.create_decimal(bottom or 1) or Decimal("NaN"))
-
-
-def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("numvalue", "torch", "transformers")}
 
 
 def settings_of(trial: Trial) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -54,7 +55,7 @@ def _measure(trial: Trial, out: Path) -> results.Result:
     log = logged(out)
     return results.Result(
         settings=results.settings_of(trial),
-        versions=results.versions(),
+        versions={name: version(name) for name in ("numvalue", "torch", "transformers")},
         steps=log[-1]["step"],
         seconds=None if resumed else round(wall, 1),
         core_seconds=None if resumed else round(core, 1),

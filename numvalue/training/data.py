@@ -90,19 +90,12 @@ class StreamedRows(Dataset[Row]):
     turns to draw a block, and pass it on to the others.
     """
 
-    def __init__(
-        self,
-        splits: Splits,
-        encode: Callable[[Sequence[Example]], list[Row]],
-        *,
-        seed: int,
-        batch_size: int,
-        batches: int,
-    ) -> None:
-        self.splits, self.encode, self.seed = splits, encode, seed
-        self.batch_size, self.batches = batch_size, batches
+    def __init__(self, splits: Splits, encode: Callable[..., list[Row]], arguments: TrainingArguments) -> None:
+        self.splits, self.encode, self.seed = splits, encode, data_seed(arguments)
+        self.batch_size = global_batch_size(arguments)
+        self.batches = arguments.max_steps * arguments.gradient_accumulation_steps
         self._excluded = splits.test_prompts()
-        self._size = splits.recipe.data.length_pool * batch_size
+        self._size = splits.recipe.data.length_pool * self.batch_size
         self._blocks: dict[int, list[Row]] = {}
 
     def __len__(self) -> int:

@@ -5,7 +5,6 @@ import logging
 import platform
 import shlex
 import shutil
-from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -144,7 +143,8 @@ def open_repository(recipe: Recipe) -> str | None:
     given = recipe.training.arguments
     if not given.get("push_to_hub"):
         return None
-    with _refusals(given["hub_model_id"], "Check the name and HF_TOKEN, or remove training.push_to_hub."):
+    remedy = "Check the name and HF_TOKEN, or remove training.push_to_hub."
+    with explaining(f"Cannot push to {given['hub_model_id']}:", remedy, Exception):  # its errors share no other base
         return HfApi().create_repo(given["hub_model_id"], private=given.get("hub_private_repo"), exist_ok=True).repo_id
 
 
@@ -155,12 +155,9 @@ def push(folder: Path, recipe: Recipe, repository: str) -> None:
     files = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in sorted(paths)]
     files.append(CommitOperationAdd(CARD_FILE, card.encode()))
     api, branch = HfApi(), recipe.training.arguments.get("hub_revision")
-    with _refusals(repository, f"The run is saved. Try again with: {resume_command(folder, processes.count())}"):
+    remedy = f"The run is saved. Try again with: {resume_command(folder, processes.count())}"
+    with explaining(f"Cannot push to {repository}:", remedy, Exception):
         if branch is not None:
             api.create_branch(repository, branch=branch, exist_ok=True)
         api.create_commit(repository, operations=files, commit_message="Upload a numvalue run", revision=branch)
     logger.info("Pushed to %s.", repository)
-
-
-def _refusals(repository: str, remedy: str) -> AbstractContextManager[None]:
-    return explaining(f"Cannot push to {repository}:", remedy, Exception)  # the hub's errors share no narrower base

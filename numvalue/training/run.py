@@ -24,7 +24,7 @@ from numvalue.migrations import rename_old_keys
 from numvalue.training import checkpoints, record
 from numvalue.training.arguments import build_arguments, connect
 from numvalue.training.checkpoints import Interrupts, Start, find_start
-from numvalue.training.data import Collator, Splits, StreamedRows, data_seed, global_batch_size
+from numvalue.training.data import Collator, Splits, StreamedRows
 from numvalue.training.logs import Reporter, logged, write_log
 from numvalue.training.models import build_model, model_options
 from numvalue.training.recipe import Recipe
@@ -174,13 +174,7 @@ def _trainer(
     interrupts: Interrupts,
 ) -> RecipeTrainer:
     rows = partial(_rows, tokenizer=tokenizer, config=model.config)
-    dataset: Any
-    if splits.train is None:
-        batches = arguments.max_steps * arguments.gradient_accumulation_steps
-        size = global_batch_size(arguments)
-        dataset = StreamedRows(splits, rows, seed=data_seed(arguments), batch_size=size, batches=batches)
-    else:
-        dataset = rows(splits.train)
+    dataset = StreamedRows(splits, rows, arguments) if splits.train is None else rows(splits.train)
     return RecipeTrainer(
         model=model,
         recipe=splits.recipe,

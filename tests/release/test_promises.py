@@ -77,7 +77,7 @@ def test_a_stored_study_gives_its_page_without_training(version):
 @pytest.mark.parametrize("version", ["version-1b"], indirect=True)
 def test_an_old_places_folder_loads_as_the_main_class_and_is_saved_as_one(version):
     old = AutoModelForCausalLM.from_pretrained("places")
-    model, tokenizer = numvalue.load("places", losses={"ntl_was": 0.3})
+    model, tokenizer = numvalue.load("places", losses={"ntl_was": 0.3}, trust_remote_code=True)
     prompt, answer = map(tokenizer.encode, stored["RIVAL_TEXTS"]["places"])
     ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
     model.save_pretrained("again")

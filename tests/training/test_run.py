@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
+from transformers import TrainingArguments
 
 import numvalue
 from numvalue import NumValueError
@@ -150,7 +151,7 @@ def test_the_stream_leaves_out_an_evaluation_file_and_can_be_entered_anywhere(ti
     splits = Splits.of(load_recipe(tiny_recipe, {"eval.file": tmp_path / "outside.json"}))
 
     def rows():
-        return StreamedRows(splits, list, seed=0, batch_size=4, batches=100)
+        return StreamedRows(splits, list, TrainingArguments(tmp_path, per_device_train_batch_size=4, max_steps=100))
 
     streamed, banned = list(rows()), {example.prompt for example in outside}
 
