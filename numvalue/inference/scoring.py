@@ -101,7 +101,7 @@ def inside_numbers(model: PreTrainedModel, ids: list[int]) -> dict[int, range]:
     """Each place where a cut would split a number, with the places of that number's `<num>` and own tokens."""
     if not isinstance(model.config, NumValueConfig):
         return {}
-    numbers = Layout.read(model.config, model.spellings, torch.tensor([ids]))
+    numbers = Layout.read(model, torch.tensor([ids]))
     return {cut: span for span in map(range, numbers.starts.tolist(), numbers.ends.tolist()) for cut in span[1:]}
 
 
@@ -155,7 +155,8 @@ def completion_logits(
     columns = scored[:, 1:].any(0).nonzero()[:, 0]
     inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False, "logits_to_keep": columns}
     if isinstance(model.config, NumValueConfig):
-        inputs["given_mask"] = Layout.read(model.config, model.spellings, ids, mask).ending_by(starts * given)
+        inputs["readable"] = readable = None if model.config.num_token else ~scored  # no <num> parts the two texts
+        inputs["given_mask"] = Layout.read(model, ids, mask, readable=readable).ending_by(starts * given)
     output = model(**inputs, **options)
     logits = output.logits
     if logits.shape[1] != len(columns):  # a backbone that ignores logits_to_keep

@@ -130,6 +130,6 @@ def _with_our_parts(model: NumValueForCausalLM, options: dict[str, Any]) -> dict
 
 def keep_parts_exact(model: PreTrainedModel) -> None:
     """In 16 bits, an optimizer's small steps would be rounded away."""
-    if isinstance(model, NumValueForCausalLM) and model.dtype.itemsize < 4:
-        for part in model.parts().values():
+    for part in model.parts().values() if isinstance(model, NumValueForCausalLM) else ():
+        if any(weight.dtype.itemsize < 4 for weight in part.parameters()):
             part.float()

@@ -143,7 +143,7 @@ class NumValueConfig(WrapperConfig):
             options[name] = options[name] or _MLP_DIGITS
         for name in ("emitted_places", "heads") if not num_token else ():
             if options[name]:
-                raise NumValueError(f"{name} needs the state before a <num>. Remove it, or num_token=False.")
+                raise NumValueError(f"{name} needs the state before a <num>. Remove it, or set num_token=True.")
         if emitted_places and not place_values:
             raise NumValueError("emitted_places extends the place values of given numbers. Also set place_values=True.")
         self.update({**options, "format_version": needed_version(options), "grammar_version": grammar_version})

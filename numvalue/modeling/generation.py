@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from transformers import GenerationConfig, GenerationMixin
 
 from numvalue.errors import NumValueError
@@ -166,7 +167,7 @@ class NumValueGenerationMixin(GenerationMixin):
         if given_mask is None and ids.shape[1] == 1:
             return Step(self._own_token(state, ids), state)
         own_mask = None if mask is None else mask[:, -ids.shape[1] :]
-        layout = Layout.read(self.config, self.spellings, ids, own_mask, given_mask=given_mask)
+        layout = Layout.read(self, ids, own_mask, given_mask=given_mask)
         if layout.emitted_nums[:, 1:].any():
             raise NumValueError(
                 "After a filled cache, only the first new token can be an emitted <num>: a later one needs the state "
@@ -196,7 +197,9 @@ class NumValueGenerationMixin(GenerationMixin):
 
     def _replay(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, given_mask: Tensor) -> Step:
         """The step for a whole text, as stepwise decoding has it. Each pass settles one more number in a row."""
-        layout = Layout.read(self.config, self.spellings, ids, mask, positions, given_mask=given_mask)
+        written = (0, ids.shape[1] - given_mask.shape[1])  # after the prompt. Of those, only each <num> is read
+        readable = F.pad(torch.ones_like(given_mask), written).bool() | (ids == self.config.num_token_id)
+        layout = Layout.read(self, ids, mask, positions, None, F.pad(given_mask, written), readable)
         encoded = self._encode_given(layout)
         feed = build_feed(layout, encoded)
         for _ in range(int(layout.emitted_nums.sum(1).max())):
@@ -215,7 +218,7 @@ class NumValueGenerationMixin(GenerationMixin):
         if state.generated:
             given_mask[:, 0] = False
         else:
-            layout = Layout.read(self.config, self.spellings, ids, None if mask is None else mask[:, -ids.shape[1] :])
+            layout = Layout.read(self, ids, None if mask is None else mask[:, -ids.shape[1] :])
             if ((layout.starts < ids.shape[1] - new) & (layout.ends > ids.shape[1] - new)).any():
                 raise NumValueError("This cache ends inside a number of the prompt. End it before or after the number.")
         return self.advance(state, ids[:, -new:], mask, given_mask)

@@ -1,5 +1,6 @@
 """Heads: modules that predict something of a number from the state h just before its `<num>`."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers import PreTrainedModel
+from transformers.modeling_utils import PreTrainedModel, local_torch_dtype
 
 from numvalue.errors import NumValueError
 from numvalue.losses.base import RESERVED, TERMS
@@ -68,8 +69,8 @@ def register_head(name: str) -> Callable[[ModuleClass], ModuleClass]:
     the M labelled numbers, and their true values as `NumberDigits`, and returns (M,).
     """
     register = _HEADS.register(name)
-    if not name.isidentifier() or name in _TAKEN or hasattr(PreTrainedModel, f"num_{name}"):
-        raise NumValueError(f'{name!r} cannot name a head. Write a name such as @register_head("my_head").')
+    if not re.fullmatch(r"[\w-]+", name) or name in _TAKEN or hasattr(PreTrainedModel, f"num_{name}"):
+        raise NumValueError(f"{name!r} cannot name a head. Use letters, digits, _ and -, and no name of the model's.")
     return register
 
 
@@ -90,14 +91,15 @@ class RegisteredHead(nn.Module):
     def __init__(self, config: NumValueConfig, name: str) -> None:
         super().__init__()
         self.name, (self.loss_weight, make) = name, head_settings(config)[name]
-        self.network: Any = make()
+        with local_torch_dtype(torch.float32):  # from_pretrained has set another, which would round its constants
+            self.network: Any = make()
 
     @eager
     def forward(self, states: Tensor) -> Tensor:
         weights, count = list(self.parameters()), len(states)
-        states = F.pad(states, (0, 0, 0, int(count == 0))).to(weights[0] if weights else states)
+        states = F.pad(states, (0, 0, 0, int(count == 0))).to(weights[0] if weights else torch.float32)
         prediction = self.network(states)
-        self._check("forward", prediction, (len(states), *getattr(prediction, "shape", ())[1:]))
+        self._check("forward", prediction, len(states), "(N, ...), with several predictions stacked")
         return (ZeroGradients.apply(prediction, *weights) if self.training else prediction)[:count]
 
     def losses(self, prediction: Tensor, layout: Layout, encoded: Encoded) -> dict[str, Tensor]:
@@ -107,15 +109,16 @@ class RegisteredHead(nn.Module):
         if values := [value for value, used in zip(layout.values, taught.tolist(), strict=True) if used and value]:
             with torch.autocast(prediction.device.type, enabled=False):
                 losses = self.network.loss(losses, NumberDigits.of(values, prediction.device))
-            self._check("loss", losses, (len(values),))
-        return {self.name: losses.sum().float()}
+            self._check("loss", losses, len(values), "(N,), not a mean")
+        return {self.name: (losses.sum() + prediction[:0].sum()).float()}  # a gradient, whatever `loss` does
 
-    def _check(self, method: str, result: Any, shape: tuple[int, ...]) -> None:
-        if not (isinstance(result, Tensor) and result.is_floating_point() and result.shape == shape):
+    def _check(self, method: str, result: Any, count: int, shape: str) -> None:
+        leading = getattr(result, "shape", ())[: 2 if method == "loss" else 1]
+        if not (isinstance(result, Tensor) and result.is_floating_point() and leading == (count,)):
             found = f"{result.dtype} of shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result)
             raise NumValueError(
-                f"The {method} of the head {self.name!r} returned {found} for {shape[0]} numbers. "
-                f"Return a float tensor of shape {shape}, with one entry for each."
+                f"The {method} of the head {self.name!r} returned {found} for N = {count} numbers. "
+                f"Return one float tensor of shape {shape}."
             )
 
 

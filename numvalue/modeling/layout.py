@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,24 +40,22 @@ class Layout:
     @eager
     def read(
         cls,
-        config: NumValueConfig,
-        spellings: Tensor,
+        model: Any,
         ids: Tensor,
         mask: Tensor | None = None,
         positions: Tensor | None = None,
         labels: Tensor | None = None,
         given_mask: Tensor | None = None,
+        readable: Tensor | None = None,
     ) -> Self:
         """A number is given if the caller offers it and none of its tokens is labelled. A `<num>` alone never is.
 
-        `generate()` passes a `given_mask` that covers only the prompt. What the model wrote after it is not offered,
-        and its digits are not read: a number at the prompt's end keeps the value that it has there.
+        Of `model`, only `config` and `spellings` are used. `readable` (B, T) narrows the tokens that are read, so
+        that digits which the model writes right after a prompt do not change the prompt's last number.
         """
-        readable = mask
-        if given_mask is not None and (written := ids.shape[1] - given_mask.shape[1]):
-            readable = F.pad(torch.ones_like(given_mask), (0, written)).bool() | (ids == config.num_token_id)
-            readable, given_mask = readable if mask is None else readable * mask, F.pad(given_mask, (0, written))
-        values, places, (rows, starts, ends, found) = _find(config, spellings, ids, readable)
+        config, spellings = model.config, model.spellings
+        seen = mask if readable is None else readable if mask is None else readable * mask
+        values, places, (rows, starts, ends, found) = _find(config, spellings, ids, seen)
 
         has_value = found.bool()
         labelled = torch.zeros_like(has_value)

@@ -72,13 +72,13 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
     def __init__(self, config: NumValueConfig, backbone: PreTrainedModel | None = None) -> None:
         super().__init__(config, backbone)
-        # Only our parts are cast: casting the wrapper would also round the backbone's float32 buffers.
+        # Only two parts are cast: casting the wrapper would also round the backbone's and the heads' buffers.
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
         # A registered class may hold tensors that are no buffers, and from_pretrained would leave those without values.
         with torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext():
             for name, make in _makers(config).items():
-                device = first.device if name == "num_encoder" else last.device
-                self.add_module(name, make(config).to(device, None if name == "objective" else first.dtype))
+                dtype = first.dtype if name in ("num_encoder", "num_projection") else None
+                self.add_module(name, make(config).to(first.device if name == "num_encoder" else last.device, dtype))
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
         self._keep_in_fp32_modules = list(self.parts())  # which also keeps a quantiser off them
         self.post_init()
@@ -119,6 +119,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
             `loss_terms["proj"]` in eval mode. In training mode without `labels`, the logits refuse `backward()`.
         """
         cache, step = past_key_values if cache is None else cache, kwargs.pop("decoding_step", None)
+        readable = kwargs.pop("readable", None)  # like the step, it comes only from our own code
         use_cache = False if use_cache is None and cache is None and labels is not None else use_cache
         inputs = {**kwargs, CACHE: cache, "use_cache": use_cache}
         guards.prepare_adapter(self, labels)
@@ -133,7 +134,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
             return step.run(self.backbone, attention_mask, position_ids, logits_to_keep, inputs).as_asked(return_dict)
 
         # Read where the numbers are and which are given, and compute f(x) for each.
-        layout = Layout.read(self.config, self.spellings, input_ids, attention_mask, position_ids, labels, given_mask)
+        layout = Layout.read(self, input_ids, attention_mask, position_ids, labels, given_mask, readable)
         encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback)
         targets = None if labels is None else _read_targets(labels, weights=digit_weights, total=num_items_in_batch)
         passes = Passes(self.backbone, layout, targets, loss_only, logits_to_keep, inputs)

@@ -108,9 +108,9 @@ class Method(_MethodKeys):
 
     @property
     def attach_options(self) -> dict[str, Any]:
-        """`places` is short for `num_token: false`. Like a rival, it ignores the options that need `<num>`."""
+        """`places` is short for `num_token: false`. It ignores most other options, as a rival does."""
         if self.name == "places":
-            own = self.model_dump(include=set(FOR_ALL_METHODS) & OPTIONS.keys(), exclude_none=True)
+            own = self.model_dump(include={*FOR_ALL_METHODS, "heads"} & OPTIONS.keys(), exclude_none=True)
             return {**own, "num_token": False, "gentle_start": False}
         return self.model_dump(include=set(OPTIONS), exclude_none=True)
 

@@ -27,7 +27,7 @@ from numvalue.eval.report import METRICS
 from numvalue.eval.runner import answer
 from numvalue.inference.complete import Questions
 from numvalue.losses.modules import Combined
-from numvalue.losses.targets import Targets
+from numvalue.losses.targets import IGNORE, Targets
 from numvalue.losses.trainer import TrainerLoss
 from numvalue.modeling.backbone import Request, router_loss, run_backbone
 from numvalue.modeling.feed import Feed
@@ -59,7 +59,8 @@ def build_batch_loss(tokenizer: Any, method: Method, smoothing: float) -> BatchL
 def _own_loss(told: set[str], model: Any, wrapped: Any, batch: dict[str, Tensor], total: Tensor | None) -> Any:
     if model.training:
         model.objective.share_buffers()  # as DDP does, and FSDP does not
-    output = wrapped(**batch, loss_only=True, num_items_in_batch=total)
+    readable = None if model.config.num_token else batch["labels"] == IGNORE  # no <num> parts prompt and answer
+    output = wrapped(**batch, readable=readable, loss_only=True, num_items_in_batch=total)
     kind, _, reason = model.last_second_pass
     if model.training and kind != "none" and kind not in told:
         told.add(kind)

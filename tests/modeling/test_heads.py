@@ -105,6 +105,35 @@ def test_a_head_is_saved_and_loaded(model, encode, tmp_path, dtype):
     assert_close(*predictions, atol=1e-6 if dtype is torch.float32 else 0.05, rtol=0)
 
 
+@numvalue.register_head("with-constants")
+class WithConstants(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.linear = nn.Linear(config.state_size, 1)
+        self.register_buffer("years", torch.arange(2015.0, 2025.0))
+        self.register_buffer("large", torch.tensor(1e5), persistent=False)
+        self.register_buffer("huge", torch.tensor(1e50, dtype=torch.float64), persistent=False)
+
+    def forward(self, states):
+        return self.linear(states)
+
+    def loss(self, prediction, numbers):
+        return (torch.bucketize(numbers.value, self.years) > 0).float()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_heads_constants_are_not_rounded_to_the_backbones_dtype(make_backbone, make_model, encode, tmp_path, dtype):
+    model = make_model(make_backbone(load_options={"dtype": dtype}), heads={"with-constants": 1}).train()
+    model.save_pretrained(tmp_path)
+    expected = dict(WithConstants(model.config).named_buffers())
+
+    for each in (AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype), model):
+        numvalue.lora_config(each)
+        assert_close(dict(each.get_submodule("num_with-constants.network").named_buffers()), expected, rtol=0, atol=0)
+    model(**encode(*ROWS)).loss.backward()
+    assert model.get_submodule("num_with-constants.network.linear").weight.grad is not None  # or else DDP would wait
+
+
 def test_a_checkpoint_needs_its_head_as_it_was(model, tokenizer, tmp_path):
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
@@ -186,7 +215,7 @@ def test_bad_heads_are_refused_before_the_backbone_changes(make_backbone, base_t
     assert backbone.config.vocab_size == len(base_tokenizer)
 
 
-@pytest.mark.parametrize("name", ["projection", "encoder", "rec", "length", "parameters", "a.b", "my-head", nn.Linear])
+@pytest.mark.parametrize("name", ["projection", "encoder", "rec", "length", "parameters", "a.b", "", nn.Linear])
 def test_a_name_that_would_clash_is_refused(name):
     with pytest.raises(NumValueError, match=r"cannot name a head|takes a name"):
         numvalue.register_head(name)
@@ -203,7 +232,10 @@ def test_a_class_without_a_loss_is_refused():
         ({"forward": lambda self, states: states.sum()}, r"forward of the head 'trial' returned .* shape \(\)"),
         ({"forward": lambda self, states: (states, states)}, "forward of the head 'trial' returned .*tuple"),
         ({"forward": lambda self, states: states.argmax(1)}, "returned torch.int64"),
-        ({"loss": lambda self, prediction, numbers: prediction.mean()}, r"loss of the head 'trial' .* shape \(3,\)"),
+        (
+            {"loss": lambda self, prediction, numbers: prediction.mean()},
+            "loss of the head .* N = 3 .* not a mean",
+        ),
     ],
 )
 def test_a_head_that_returns_the_wrong_thing_is_named(make_model, encode, methods, message):

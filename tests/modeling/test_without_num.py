@@ -8,6 +8,9 @@ from torch.testing import assert_close
 import numvalue
 from numvalue import NumValueError
 from numvalue.modeling.places import PLACES
+from numvalue.training.recipe import Method
+from numvalue.training.recipe_files import load_recipe
+from numvalue.training.trainer import build_batch_loss
 
 PROMPTS = ["12.5 + 7 =", "mp3 is -345 and", "no numbers", "3"]
 FULL = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
@@ -115,6 +118,21 @@ def test_scores_and_distributions_read_the_prompts_places(model, tokenizer, enco
     before = numvalue.predict_numbers(model, tokenizer, ["12.5 ="], samples=8, min_mass=0)[0].mass
     model.num_encoder.places.weight.data.zero_()
     assert numvalue.predict_numbers(model, tokenizer, ["12.5 ="], samples=8, min_mass=0)[0].mass != before > 0
+
+
+def test_digits_right_after_a_prompt_leave_its_last_number_alone_in_scoring_and_training(model, tokenizer, encode):
+    batch = encode(("a3 12.5", "7"))
+    ids = batch["input_ids"]
+    expected = model.generate(ids[:, :-1], **FULL).logits[0].log_softmax(1)[0, ids[0, -1]].item()
+
+    trained = build_batch_loss(tokenizer, Method(name="places"), 0)(model, model, batch, None)["loss"].item()
+
+    assert [*numvalue.score(model, tokenizer, ["a3 12.5"], ["7"]), -trained] == pytest.approx([expected] * 2, abs=1e-4)
+
+
+def test_the_short_name_refuses_a_head(tiny_recipe):
+    with pytest.raises(NumValueError, match="heads needs the state"):
+        load_recipe(tiny_recipe, {"method.name": "places", "method.heads": {"size": 1}})
 
 
 def test_an_adapter_and_a_warm_up_train_the_places(make_backbone, base_tokenizer, encode, tmp_path):

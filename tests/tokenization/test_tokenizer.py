@@ -1,5 +1,6 @@
 import json
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,7 +73,8 @@ def family(request):
 def read(family, text):
     _, tokenizer, table = family
     ids = torch.tensor([tokenizer.encode(text)], dtype=torch.long)
-    return Layout.read(NumValueConfig(num_token_id=tokenizer.convert_tokens_to_ids("<num>")), table, ids).values
+    config = NumValueConfig(num_token_id=tokenizer.convert_tokens_to_ids("<num>"))
+    return Layout.read(SimpleNamespace(config=config, spellings=table), ids).values
 
 
 @given(text=TEXTS)
