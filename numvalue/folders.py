@@ -80,13 +80,12 @@ def write_json(path: Path, content: Any) -> None:
         file.write(json.dumps(content, indent=2) + "\n")
 
 
-def read_json(path: Path, version: int, remedy: str) -> dict[str, Any]:
-    """One of our own files, whose format this release knows up to `version`."""
+def read_json(path: Path, version: int, problem: str) -> dict[str, Any]:
+    """One of our own files, whose format this release knows up to `version`. `problem` follows its name."""
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         found = content["format_version"]
     except (FileNotFoundError, ValueError, TypeError, KeyError):
-        state = "damaged" if path.exists() else "missing"
-        raise NumValueError(f"{path} is {state}. Restore it, or {remedy}.") from None
+        raise NumValueError(f"{path} {problem}") from None
     check_version(f"{path}: format_version", found, version)
     return content

@@ -38,7 +38,7 @@ class Record(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        content = read_json(path, FORMAT_VERSION, "save the adapter again")
+        content = read_json(path, FORMAT_VERSION, "is damaged. Restore it, or save the adapter again.")
         with explaining(f"{path} is damaged:", "Restore it, or save the adapter again.", ValidationError):
             return cls.model_validate(content)
 

@@ -104,7 +104,7 @@ def load(folder: Path, trial: Trial) -> Result | None:
     """None if the trial has not ended. A result from other settings is refused."""
     if not (path := path_of(folder, trial)).exists():
         return None
-    content = read_json(path, FORMAT_VERSION, "delete it to have it made again")
+    content = read_json(path, FORMAT_VERSION, "is damaged. Restore it, or delete it to have it made again.")
     result, asked = validated(Result, content, str(path)), settings_of(trial)
     for key in {**result.settings, **asked}:
         if result.settings.get(key) != asked.get(key):

@@ -75,7 +75,8 @@ def check_same_run(folder: Path, recipe: Recipe) -> None:
                 )
     if not (folder / RUN_FILE).exists() and not (folder / LOG_FILE).exists():
         return  # it was killed before its first step
-    facts = read_json(folder / RUN_FILE, FORMAT_VERSION, "start anew with another --out")
+    problem = "is missing or damaged. Restore it, or start anew with another --out."
+    facts = read_json(folder / RUN_FILE, FORMAT_VERSION, problem)
     if facts.get("sha256") != digests(recipe):
         raise NumValueError(f"A data file has changed since {folder} was started. Restore it, or choose another --out.")
     if (count := facts.get("processes", 1)) != processes.count():
