@@ -8,6 +8,9 @@ BIN = $(VENV)/bin
 demo: install
 	$(BIN)/numvalue train $(ARGS)
 
+## With glibc's default, each large tensor is mapped anew, and the tests on real models spend their time in page faults.
+test: export MALLOC_MMAP_MAX_ = 0
+test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
