@@ -85,8 +85,11 @@ def attach(
     tokenizer, spellings = (add_number_rule if num_token else without_number_rule)(tokenizer)
     if objective.choices:
         objective.use(tokenizer)
-    num = tokenizer.convert_tokens_to_ids(NUM_TOKEN) if num_token else -1
-    sizes = start.make_room(backbone, *((num, _openers(tokenizer, num)) if num_token else (len(tokenizer), [])))
+    if num_token:
+        num = tokenizer.convert_tokens_to_ids(NUM_TOKEN)
+        sizes = start.make_room(backbone, num, _openers(tokenizer, num))
+    else:
+        num, sizes = -1, start.make_room(backbone, len(tokenizer), openers=[])
     table = spelling_table(spellings)
     sizes.update(num_token_id=num, spelling_shape=table.shape)
     config = NumValueConfig(text_config=backbone.config, **sizes, **options)

@@ -97,6 +97,18 @@ def encode(tokenizer):
     return run
 
 
+@pytest.fixture(params=["labels", "mask", "bare"])
+def answered(request, encode):
+    """`answered(" 19")`: the inputs for `12 + 7 = 19`, in each way of saying what is given."""
+
+    def run(answer):
+        batch = encode(("12 + 7 =", answer))
+        labels = batch.pop("labels")
+        return batch | {"labels": {"labels": labels}, "mask": {"given_mask": labels == -100}, "bare": {}}[request.param]
+
+    return run
+
+
 @pytest.fixture
 def tiny_recipe():
     return {

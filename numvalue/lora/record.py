@@ -42,6 +42,11 @@ class Record(BaseModel):
         with explaining(f"{path} is damaged:", "Restore it, or save the adapter again.", ValidationError):
             return cls.model_validate(content)
 
+    @property
+    def adds_num(self) -> bool:
+        """Whether `attach` gave the backbone a row for `<num>`."""
+        return self.attached is not None and self.attached.get("num_token", True)
+
     def apply_settings(self, config: PreTrainedConfig) -> None:
         own = settings(config)
         for name, value in self.settings.items():
@@ -74,11 +79,8 @@ class Recorder:
         base = model.backbone if self.is_attached else model
         name = base.name_or_path or None
         quantization = getattr(base.config, "quantization_config", None)
-        bias = (
-            getattr(model.get_output_embeddings(), "bias", None)
-            if self.is_attached and model.config.num_token
-            else None
-        )
+        adds_num = self.is_attached and model.config.num_token
+        bias = getattr(model.get_output_embeddings(), "bias", None) if adds_num else None
         self.record = Record(
             backbone=str(Path(name).absolute()) if name and Path(name).is_dir() else name,
             revision=origin(base).revision,

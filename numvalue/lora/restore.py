@@ -51,7 +51,7 @@ def load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, 
         tokenizer = load_tokenizer(model.name_or_path, **others, revision=origin(model).revision)
     if record.attached:
         # For the new row and the spellings. The adapter keeps its own config.
-        grown = attach(model, tokenizer, num_token=record.attached.get("num_token", True))[0]
+        grown = attach(model, tokenizer, num_token=record.adds_num)[0]
         stored = {**record.attached, **ours, "spelling_shape": grown.spellings.shape}
         config = NumValueConfig(**stored, text_config=model.config)
         if record.num_bias is not None:
@@ -86,8 +86,7 @@ def _load_backbone(
         if given is None:
             raise NumValueError(f"{problem}: {matrix} differs. {remedy}")
         logger.warning("%s: %s differs.", problem, matrix)
-    gets_num = record.attached is not None and record.attached.get("num_token", True)
-    if (size := record.settings.get("vocab_size", 0)) > len(backbone.get_input_embeddings().weight) + gets_num:
+    if (size := record.settings.get("vocab_size", 0)) > len(backbone.get_input_embeddings().weight) + record.adds_num:
         logger.warning(
             "Tokens were added before %s was trained. Rows that it does not hold start as the mean.", adapter
         )

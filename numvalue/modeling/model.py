@@ -206,10 +206,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
             if loss.requires_grad and len(terms) > 1:
                 loss.register_hook(guards.warn_backward)
             return loss
-        weights = {name: getattr(self.config, f"{name}_weight") for name in ("emb", "proj", "rec")} | {
-            "router": 1,
-            "length": 1,
-        }
+        weights = {"emb": self.config.emb_weight, "proj": self.config.proj_weight, "rec": self.config.rec_weight}
+        weights |= {"router": 1, "length": 1}
         weights |= {name: getattr(self, f"num_{name}").loss_weight for name in self.config.heads}
         digit_losses = self.objective.weigh(terms, terms["proj"], targets)
         return sum((weight * terms[name] for name, weight in weights.items() if name in terms), digit_losses)

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from numvalue import processes
 from numvalue.errors import NumValueError, explaining
 from numvalue.eval.report import PREDICTIONS_FILE, RESULTS_FILE, headline
-from numvalue.folders import partial_path, read_json, write_json, writing
+from numvalue.folders import in_use, partial_path, read_json, write_json, writing
 from numvalue.lora.record import hub_id
 from numvalue.modeling.card import ANY_NAME, CARD_FILE, usage
 from numvalue.pretrained import MODEL_MARKS
@@ -48,6 +48,11 @@ def stored_recipe(folder: Path) -> Path:
     if not (folder / RECIPE_FILE).is_file():
         raise NumValueError(f"{folder} holds no run to resume. Check --out, or leave out --resume to start one.")
     return folder / RECIPE_FILE
+
+
+def has_begun(folder: Path) -> bool:
+    """Whether there is a run to resume, rather than an unused folder."""
+    return in_use(folder) and bool(stored_recipe(folder))
 
 
 def start(folder: Path, recipe: Recipe, seed: int) -> None:

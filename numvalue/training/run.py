@@ -16,7 +16,7 @@ from numvalue.data import Example
 from numvalue.errors import NumValueError
 from numvalue.eval import report
 from numvalue.eval.runner import answer
-from numvalue.folders import in_use, next_free, reserved, unused
+from numvalue.folders import next_free, reserved, unused
 from numvalue.inference.complete import Questions
 from numvalue.inference.rows import Row, check_limits, encode, padding_id
 from numvalue.loading import load
@@ -138,7 +138,7 @@ def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, res
         return next_free(Path("runs", name)), False
     if not resume:
         return unused(out, _IN_USE), False
-    if not (begun := in_use(Path(out)) and bool(record.stored_recipe(Path(out)))):
+    if not (begun := record.has_begun(Path(out))):
         logger.warning("%s holds no run to resume, so the recipe starts there.", out)
     return Path(out), begun
 

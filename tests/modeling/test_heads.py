@@ -50,13 +50,9 @@ def test_the_term_and_its_gradients_equal_a_plain_computation(make_model, encode
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("call", ["labels", "mask", "bare"])
-def test_an_answer_changes_no_prediction_or_logit_before_it(model, encode, call, training):
+def test_an_answer_changes_no_prediction_or_logit_before_it(model, answered, training):
     def run(answer):
-        batch = encode(("12 + 7 =", answer))
-        labels = batch.pop("labels")
-        extra = {"labels": {"labels": labels}, "mask": {"given_mask": labels == -100}, "bare": {}}[call]
-        out = model.train(training)(**batch, **extra)
+        out = model.train(training)(**answered(answer))
         return out.head_predictions["size"], out.logits[:, :-6]
 
     (before, logits), (after, other_logits) = run(" 19/45"), run(" 85/45")

@@ -51,13 +51,9 @@ def test_the_terms_equal_a_plain_computation(make_model, encode):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("call", ["labels", "mask", "bare"])
-def test_an_answers_digits_change_no_logit_before_them(model, encode, call, training):
+def test_an_answers_digits_change_no_logit_before_them(model, answered, training):
     def logits(answer):
-        batch = encode(("12 + 7 =", answer))
-        labels = batch.pop("labels")
-        extra = {"labels": {"labels": labels}, "mask": {"given_mask": labels == -100}, "bare": {}}[call]
-        return model.train(training)(**batch, **extra).logits
+        return model.train(training)(**answered(answer)).logits
 
     before, after = logits(" 19/45"), logits(" 85/45")
     assert_close(before[:, :-6], after[:, :-6], rtol=0, atol=0)

@@ -71,13 +71,9 @@ def test_which_numbers_are_given(model, encode):
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("call", ["labels", "mask", "bare"])
-def test_an_answers_length_changes_no_logit_before_its_end(model, encode, call, training):
+def test_an_answers_length_changes_no_logit_before_its_end(model, answered, training):
     def logits(answer):
-        batch = encode(("12 + 7 =", answer))
-        labels = batch.pop("labels")
-        extra = {"labels": {"labels": labels}, "mask": {"given_mask": labels == -100}, "bare": {}}[call]
-        return model.train(training)(**batch, **extra).logits
+        return model.train(training)(**answered(answer)).logits
 
     short, long = logits(" 19.5"), logits(" 1935")
 
