@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -43,6 +44,8 @@ def attach(
     encoder_options: dict[str, Any] | None = None,
     encoder_scale: float = 1.0,
     num_token: bool = True,
+    projection: bool = True,
+    place_attention: bool | Mapping[str, Any] = False,
     place_values: bool = False,
     emitted_places: bool = False,
     heads: Heads | None = None,
@@ -80,6 +83,11 @@ def attach(
         raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
     refuse_adapted(backbone)
     _check_backbone(backbone, tokenizer, num_token)
+    if place_attention is not False and (obstacle := start.place_attention_obstacle(backbone)):
+        raise NumValueError(
+            f"{type(backbone).__name__} cannot take place_attention: {obstacle}. "
+            "Leave that option out, or use another backbone, such as Llama, Qwen or GPT-2."
+        )
 
     tokenizer = digits.split_digits(tokenizer) if split_digits else tokenizer
     tokenizer, spellings = (add_number_rule if num_token else without_number_rule)(tokenizer)

@@ -14,8 +14,8 @@ ROOMS = """
     pretrained attach lora loading inference eval training inspection studies integrations __init__ cli __main__
 """.split()  # noqa: SIM905
 MODELING = """
-    compat wrapper outputs configuration card guards places values layout encoders embedding heads feed backbone
-    prefix generation model start warmup
+    compat wrapper outputs place_options configuration card guards places marks values layout encoders embedding tops
+    heads bias place_attention feed backbone prefix generation model start warmup
 """.split()  # noqa: SIM905
 
 

@@ -61,6 +61,8 @@ class _Hooks:
     def __init__(self, backbone: Any, request: Request) -> None:
         self.feed, self.select, inputs = request
         text = {"input_ids": self.feed.ids, "attention_mask": self.feed.mask, "position_ids": self.feed.positions}
+        if self.feed.placed is not None:
+            text |= self.feed.placed.arguments(*self.feed[:3])
         self.arguments = {name: each for name, each in {**text, **inputs}.items() if each is not None}
         self.thread = threading.get_ident()  # while our hooks are on, other threads' calls also run them
         self.injected = self.feed.vectors is None

@@ -12,6 +12,7 @@ from numvalue.errors import NumValueError, check_version
 from numvalue.losses.base import plain
 from numvalue.losses.composite import CrossEntropy, Losses
 from numvalue.modeling.outputs import NumValueOutput
+from numvalue.modeling.place_options import PlaceOptions
 from numvalue.modeling.wrapper import WrapperConfig
 from numvalue.numerals import GRAMMAR_VERSION
 
@@ -56,6 +57,8 @@ OPTIONS = {
     "encoder_options": Option(None, dict[str, Any]),
     "encoder_scale": Option(1.0, *_SCALE),
     "num_token": Option(True, *_FLAG, since=2),
+    "projection": Option(True, *_FLAG, since=2),
+    "place_attention": Option(False, bool | dict[str, Any], "Give True, False or a dict of its options.", since=2),
     "place_values": Option(False, bool),
     "emitted_places": Option(False, bool),
     "heads": Option(None, dict[str, Any], "Give each head's name a weight, as in {'my_head': 1}.", since=2),
@@ -87,7 +90,8 @@ def saved_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def without_unused(values: Mapping[str, Any]) -> dict[str, Any]:
     """`values` as a file holds them: without the later formats' options that they leave at the default."""
-    defaults: dict[str, Any] = {name: (None, {}, each.default) for name, each in OPTIONS.items() if each.since > 1}
+    defaults: dict[str, Any] = {name: (None, each.default) for name, each in OPTIONS.items() if each.since > 1}
+    defaults["heads"] += ({},)
     return {name: value for name, value in values.items() if name not in defaults or value not in defaults[name]}
 
 
@@ -111,6 +115,8 @@ class NumValueConfig(WrapperConfig):
         encoder_options: dict[str, Any] | None = None,
         encoder_scale: float = 1.0,
         num_token: bool = True,
+        projection: bool = True,
+        place_attention: bool | Mapping[str, Any] = False,
         place_values: bool = False,
         emitted_places: bool = False,
         heads: Heads | None = None,
@@ -138,10 +144,10 @@ class NumValueConfig(WrapperConfig):
         options = saved_options(locals())
         options.update(encoder_options=dict(encoder_options or {}), place_values=place_values or not num_token)
         options.update(plain({"losses": {} if losses is None else losses, "cross_entropy": cross_entropy}))
-        options.update(heads=plain(heads or {}))
+        options.update(heads=plain(heads or {}), place_attention=PlaceOptions.resolve(place_attention))
         for name in ("max_integer_digits", "max_fraction_digits") if encoder == "mlp" else ():
             options[name] = options[name] or _MLP_DIGITS
-        for name in ("emitted_places", "heads") if not num_token else ():
+        for name in ("emitted_places", "place_attention", "heads") if not num_token else ():
             if options[name]:
                 raise NumValueError(f"{name} needs the state before a <num>. Remove it, or set num_token=True.")
         if emitted_places and not place_values:
@@ -153,6 +159,11 @@ class NumValueConfig(WrapperConfig):
 
     def to_dict(self) -> dict[str, Any]:
         return without_unused(super().to_dict())
+
+    @property
+    def predicts_lengths(self) -> bool:
+        """Whether an emitted number's digits count down from a length that the model predicts."""
+        return bool(self.emitted_places or self.place_attention)
 
     @property
     def value_rms(self) -> float:

@@ -1,6 +1,6 @@
 """The backbone's input: token ids, with our vectors for the numbers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from numvalue.modeling.compat import eager
 from numvalue.modeling.embedding import Encoded
 from numvalue.modeling.heads import Projected
 from numvalue.modeling.layout import Layout
+from numvalue.modeling.place_attention import Placed
 from numvalue.modeling.places import place_history, place_vectors
 
 
@@ -20,36 +21,53 @@ class Feed(NamedTuple):
     vectors: Tensor | None = None  #: (B, T, E): they replace the embeddings of `<num>`, and add to the others
     num_token_id: int = -1
     place_history: Tensor | None = None  #: of these tokens and all before them, with `emitted_places`
+    placed: Placed | None = None  #: with `place_attention`
 
-    def with_emitted_places(self, lengths: Tensor, table: Tensor, spellings: Tensor, before: Tensor | None) -> "Feed":
+    @property
+    def marks(self) -> Tensor | None:
+        return None if self.placed is None else self.placed.marks
+
+    def with_emitted_places(self, lengths: Tensor, table: Tensor, spellings: Tensor, before: Any) -> "Feed":
         """Add the emitted digits' place vectors. `lengths` (B, T) is 0 but at an emitted `<num>`."""
         assert self.vectors is not None
-        history = place_history(self.ids, lengths, spellings, before)
+        history = place_history(self.ids, lengths, spellings, before and before.place_history)
         added = place_vectors(history, table, self.ids.shape[1]).to(self.vectors)
         return self._replace(vectors=self.vectors + added, place_history=history)
+
+    def with_place_attention(self, model: Any, tops: Tensor | None, before: Any) -> "Feed":
+        """Add the marks, and their vectors. `tops` (B, T) holds each number's at its `<num>`."""
+        marks = model.reader.read(self.ids, self.mask, tops, before and before.marks)
+        placed, added = model.num_attention(marks, self.ids.shape[1])
+        vectors = added if self.vectors is None else self.vectors + added.to(self.vectors)
+        return self._replace(vectors=vectors, num_token_id=model.config.num_token_id, placed=placed)
 
 
 @eager
 def build_feed(
-    layout: Layout, encoded: Encoded, stand_in: Projected | None = None, before: Tensor | None = None
+    model: Any, layout: Layout, encoded: Encoded, stand_in: Projected | None = None, before: Any = None
 ) -> Feed:
-    """Each `<num>` gets f(x), and each given digit its place's vector.
+    """Each `<num>` gets f(x), and each digit what its place calls for.
 
     With a `stand_in`, an emitted number gets its proj(h) and its predicted length instead, so nothing of its true
-    value is left. `before` is the place history of the tokens in the cache.
+    value is left. `before` is the `DecodingState` of the tokens in the cache.
     """
     config, vectors = layout.config, encoded.vectors
     given = layout.given.to(vectors.device)
     if stand_in is not None:
         vectors = torch.where(given[:, None], vectors, stand_in.vectors.to(vectors))
     vectors = layout.spread(vectors)
+    if encoded.places is not None and layout.places is not None:
+        tokens, owners, places = layout.places.to(vectors.device)
+        added = F.embedding(places, encoded.places) * given[owners, None]  # a true place tells how many digits come
+        vectors = vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors)
     feed = Feed(layout.ids, layout.mask, layout.positions, vectors, config.num_token_id)
-    if encoded.places is None or layout.places is None:
-        return feed
-    tokens, owners, places = layout.places.to(vectors.device)
-    added = F.embedding(places, encoded.places) * given[owners, None]  # a true place tells how many digits will come
-    feed = feed._replace(vectors=vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors))
-    if not config.emitted_places:
-        return feed
-    lengths = (layout.lengths if stand_in is None else stand_in.lengths).to(given.device)
-    return feed.with_emitted_places(layout.spread(lengths * ~given), encoded.places, layout.spellings, before)
+    if config.emitted_places and encoded.places is not None:
+        predicted = stand_in and stand_in.lengths
+        lengths = (layout.lengths if predicted is None else predicted).to(given.device)
+        feed = feed.with_emitted_places(layout.spread(lengths * ~given), encoded.places, layout.spellings, before)
+    if config.place_attention:
+        tops = layout.tops
+        if stand_in is not None and stand_in.tops is not None:
+            tops = tops.where(layout.given, stand_in.tops.likeliest().to(tops.device))
+        feed = feed.with_place_attention(model, layout.spread(tops), before)
+    return feed

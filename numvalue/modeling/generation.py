@@ -33,6 +33,7 @@ class DecodingState(NamedTuple):
     length: int  #: tokens in the cache
     last: Tensor  #: (B, H), the state of the last token
     place_history: Tensor | None
+    marks: Tensor | None
     generated: bool  #: whether `generate()` filled it last; the token that comes next is then the model's own
     guessed: bool  #: whether it holds numbers that a bare `forward` took to be emitted
 
@@ -59,7 +60,7 @@ def remember(cache: Any, feed: Feed, states: Tensor, guessed: bool, generated: b
     """Leave on the cache the state after `feed`, which followed `cached` tokens."""
     if cache is not None:
         length, last = cached + feed.ids.shape[1], states[:, -1].detach().clone()
-        setattr(cache, _STATE, DecodingState(length, last, feed.place_history, generated, guessed))
+        setattr(cache, _STATE, DecodingState(length, last, feed.place_history, feed.marks, generated, guessed))
 
 
 @eager
@@ -82,8 +83,8 @@ def select_rows(cache: Any, rows: Tensor) -> Any:
     """Keep these rows of any model's cache, in this order, with our state if it has one."""
     cache.reorder_cache(rows)
     if (state := getattr(cache, _STATE, None)) is not None:
-        history = None if state.place_history is None else state.place_history[rows.to(state.place_history.device)]
-        setattr(cache, _STATE, state._replace(last=state.last[rows.to(state.last.device)], place_history=history))
+        kept = (each[rows.to(each.device)] if isinstance(each, Tensor) else each for each in state)
+        setattr(cache, _STATE, DecodingState._make(kept))
     return cache
 
 
@@ -173,22 +174,29 @@ class NumValueGenerationMixin(GenerationMixin):
                 "After a filled cache, only the first new token can be an emitted <num>: a later one needs the state "
                 "before it. Mark the numbers with given_mask, feed one token at a time, or leave out the cache."
             )
-        stand_in = self.num_projection(state.last[layout.rows.to(state.last.device)]) if self.config.num_token else None
-        return Step(build_feed(layout, self._encode_given(layout), stand_in, state.place_history), state)
+        stand_in = self._project(state, layout.rows) if self.config.num_token else None
+        return Step(build_feed(self, layout, self._encode_given(layout), stand_in, state), state)
+
+    def _project(self, state: DecodingState, rows: Tensor | slice) -> Projected:
+        """The stand-ins for numbers that begin right after the cache."""
+        before = (state.last, None if state.marks is None else state.marks[:, -1].to(state.last.device))
+        rows = rows.to(state.last.device) if isinstance(rows, Tensor) else rows
+        projected: Projected = self.num_projection(*(None if each is None else each[rows] for each in before))
+        return projected
 
     def _own_token(self, state: DecodingState, token: Tensor) -> Feed:
-        """The fast path for the `token` (B, 1) that each row has just written. It never waits for the device."""
-        config = self.config
+        """The fast path for the `token` (B, 1) that each row has just written. Only marks make it wait for a GPU."""
+        config, feed, tops = self.config, Feed(token), None
         is_num = token == config.num_token_id
-        if not config.num_token or (is_num.is_cpu and not config.emitted_places and not is_num.any()):
-            return Feed(token)
-        projected: Projected = self.num_projection(state.last)
-        is_num = is_num.to(projected.vectors.device)
-        feed = Feed(token, None, None, torch.where(is_num, projected.vectors, 0)[:, None], config.num_token_id)
-        if not config.emitted_places:
-            return feed
-        lengths, table = projected.lengths[:, None] * is_num, self.num_encoder([]).places
-        return feed.with_emitted_places(lengths, table, self.spellings, state.place_history)
+        if config.num_token and (config.emitted_places or not is_num.is_cpu or is_num.any()):
+            projected = self._project(state, slice(None))
+            is_num = is_num.to(projected.vectors.device)
+            feed = Feed(token, None, None, torch.where(is_num, projected.vectors, 0)[:, None], config.num_token_id)
+            tops = projected.tops and projected.tops.likeliest()[:, None]
+            if (lengths := projected.lengths) is not None:
+                table = self.num_encoder([]).places
+                feed = feed.with_emitted_places(lengths[:, None] * is_num, table, self.spellings, state)
+        return feed.with_place_attention(self, tops, state) if config.place_attention else feed
 
     def _encode_given(self, layout: Layout) -> Encoded:
         values = [value if given else None for value, given in zip(layout.values, layout.given.tolist(), strict=True)]
@@ -201,10 +209,10 @@ class NumValueGenerationMixin(GenerationMixin):
         readable = F.pad(torch.ones_like(given_mask), written).bool() | (ids == self.config.num_token_id)
         layout = Layout.read(self, ids, mask, positions, None, F.pad(given_mask, written), readable)
         encoded = self._encode_given(layout)
-        feed = build_feed(layout, encoded)
+        feed = build_feed(self, layout, encoded)
         for _ in range(int(layout.emitted_nums.sum(1).max())):
             states = run_backbone(self.backbone, Request(feed)).states
-            feed = build_feed(layout, encoded, self.num_projection(layout.before_each(states)))
+            feed = build_feed(self, layout, encoded, self.num_projection(*map(layout.before_each, (states, feed.marks))))
         return Step(feed)
 
     def _resume(self, state: DecodingState, ids: Tensor, mask: Tensor | None, given_mask: Tensor, new: int) -> Step:

@@ -83,6 +83,14 @@ def warn_backward(gradient: Tensor) -> None:
     )
 
 
+def warn_untrained_encoder() -> None:
+    warnings.warn(
+        "No number of this batch is given, as when every token is labelled. With projection=False only given numbers "
+        "train f(x), so it may stay untrained. Label the prompts -100, or attach with projection=True.",
+        stacklevel=1,
+    )
+
+
 @eager
 def prepare_adapter(model: Any, labels: Tensor | None) -> None:
     """Under peft, apply our patch, and refuse to train an adapter that leaves out our parts."""

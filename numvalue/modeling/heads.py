@@ -19,45 +19,65 @@ from numvalue.modeling.embedding import Encoded, ZeroGradients, with_rms
 from numvalue.modeling.encoders import ModuleClass, Registry
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.places import PLACES
+from numvalue.modeling.tops import TopPredictor, Tops
 from numvalue.modeling.values import NumberDigits
 
 _HEADS = Registry("head", "forward", "loss")
-_TAKEN = ("encoder", "projection", *RESERVED)  # by our own parts and terms
+_TAKEN = ("encoder", "projection", "attention", *RESERVED)  # by our own parts and terms
 
 
 class Projected(NamedTuple):
+    """What stands in for N emitted numbers. Where a length or a top is None, the true one is fed."""
+
     vectors: Tensor  #: (N, E) proj(h)
-    length_logits: Tensor | None  #: (N, PLACES) for 1, 2, ... whole digits, with `emitted_places`
-    lengths: Any  #: (N,) the likeliest of those counts
+    length_logits: Tensor | None = None  #: (N, PLACES) for 1, 2, ... whole digits, with `emitted_places`
+    tops: Tops | None = None  #: with `place_attention`
+
+    @property
+    def lengths(self) -> Tensor | None:
+        return None if self.length_logits is None else self.length_logits.argmax(-1) + 1
 
 
 class Projection(nn.Module):
     """The method's own head. proj(h) is a linear map of the normalised state, at the size of f(x).
 
+    With `projection=False` it is one learned vector, and only the lengths depend on the state.
     Like every head, it uses its weights only in `forward`, where FSDP gathers them, and sees values only in `losses`.
     """
 
     def __init__(self, config: NumValueConfig) -> None:
         super().__init__()
-        self.rms = config.value_rms
-        self.linear = nn.Linear(config.state_size, config.embedding_size)
-        self.length = nn.Linear(config.embedding_size, PLACES) if config.emitted_places else None
+        self.rms, size = config.value_rms, config.embedding_size
+        self.linear = nn.Linear(config.state_size, size) if config.projection else None
+        self.vector = None if config.projection else nn.Parameter(torch.randn(size))
+        read = size if config.projection else config.state_size
+        self.length = nn.Linear(read, PLACES) if config.emitted_places else None
+        self.top = TopPredictor(config) if config.place_attention else None
 
     @eager
-    def forward(self, states: Tensor) -> Projected:
-        """From (N, H). A zero state, which stands for the start of a text, gives the scaled bias."""
-        vectors = with_rms(self.linear(with_rms(states, 1.0).to(self.linear.weight)), self.rms)
-        logits = None if self.length is None else self.length(vectors / self.rms)
-        return Projected(vectors, logits, None if logits is None else logits.argmax(-1) + 1)
+    def forward(self, states: Tensor, marks: Tensor | None = None) -> Projected:
+        """From the state (N, H) and the marks of the token before each `<num>`. Zero stands for the start of a text."""
+        states = read = with_rms(states, 1.0).to(next(self.parameters()))
+        if self.linear is None:
+            vectors = with_rms(self.vector, self.rms).expand(len(states), -1)
+        else:
+            vectors = with_rms(self.linear(states), self.rms)
+            read = vectors / self.rms
+        logits = None if self.length is None else self.length(read)
+        return Projected(vectors, logits, None if marks is None else self.top(states, marks))
 
     def losses(self, projected: Projected, layout: Layout, encoded: Encoded) -> dict[str, Tensor]:
         """Sums over the labelled numbers: the cosine distance of proj(h) from f(x), and the length's cross-entropy."""
-        vectors, logits, _ = projected
-        distances = 1 - F.cosine_similarity(vectors.float(), encoded.vectors.detach().to(vectors.device).float())
-        sums = {"rec": (distances * _taught(layout, encoded).to(vectors.device)).sum()}
+        (vectors, logits, tops), sums, missed = projected, {}, []
+        if layout.config.projection:
+            distances = 1 - F.cosine_similarity(vectors.float(), encoded.vectors.detach().to(vectors.device).float())
+            sums["rec"] = (distances * _taught(layout, encoded).to(vectors.device)).sum()
         if logits is not None:
-            missed = F.cross_entropy(logits.float(), layout.lengths.to(logits.device) - 1, reduction="none")
-            sums["length"] = (missed * (layout.labelled & layout.has_value).to(logits.device)).sum()
+            missed.append(F.cross_entropy(logits.float(), layout.lengths.to(logits.device) - 1, reduction="none"))
+        if tops is not None:
+            missed.append(tops.loss(layout.tops))
+        if missed:
+            sums["length"] = (torch.stack(missed) * (layout.labelled & layout.has_value).to(vectors.device)).sum()
         return sums
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from numvalue.losses.targets import IGNORE
 from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.marks import top_of
 from numvalue.modeling.places import PLACES, digit_places
 from numvalue.modeling.values import spell
 from numvalue.numerals import BARE_NUMBER, MARKED_NUMBER, Numeral, marked_numeral
@@ -27,6 +28,7 @@ class Layout:
     mask: Tensor | None
     positions: Tensor | None
     values: list[Numeral | None]  #: None for a `<num>` that no number follows
+    written_tops: list[int]  #: with `place_attention`
     places: Tensor | None  #: (3, K) `digit_places`, with `place_values`
     rows: Tensor
     starts: Tensor  #: the column of the number's first token, which is its `<num>` if the model has that token
@@ -55,7 +57,7 @@ class Layout:
         """
         config, spellings = model.config, model.spellings
         seen = mask if readable is None else readable if mask is None else readable * mask
-        values, places, (rows, starts, ends, found) = _find(config, spellings, ids, seen)
+        values, tops, places, (rows, starts, ends, found) = _find(config, spellings, ids, seen)
 
         has_value = found.bool()
         labelled = torch.zeros_like(has_value)
@@ -68,7 +70,7 @@ class Layout:
             offered = torch.full_like(has_value, labels is not None)  # labels alone offer all numbers
         given = offered & has_value & ~labelled
         allow_fallback = ~given & ~labelled & (given_mask is not None)
-        numbers = (values, places, rows, starts, ends, has_value, labelled, given, allow_fallback)
+        numbers = (values, tops, places, rows, starts, ends, has_value, labelled, given, allow_fallback)
         return cls(config, spellings, ids, mask, positions, *numbers)
 
     def ending_by(self, prompt_lengths: Tensor) -> Tensor:
@@ -89,14 +91,21 @@ class Layout:
         """(N,) the true counts of whole digits, from 1 to `PLACES`."""
         return self.rows.new_tensor([len(value.whole) if value else 1 for value in self.values]).clamp(1, PLACES)
 
+    @cached_property
+    def tops(self) -> Tensor:
+        """(N,) the true counts of whole digits as they are written, each plus its number's exponent."""
+        return self.rows.new_tensor(self.written_tops)
+
     def spread(self, each: Tensor) -> Tensor:
         """(N, ...) to (B, T, ...): at each number's first token, and zero elsewhere."""
         at = (self.rows.to(each.device), self.starts.to(each.device))
         return each.new_zeros(*self.ids.shape, *each.shape[1:]).index_put(at, each)
 
     @eager
-    def before_each(self, states: Tensor) -> Tensor:
+    def before_each(self, states: Tensor | None) -> Tensor | None:
         """(B, T, H) to (N, H): the state of the last real token before each number, and zero where there is none."""
+        if states is None:
+            return None
         columns = torch.arange(states.shape[1], device=self.rows.device).expand(states.shape[:2])
         if self.mask is not None:
             columns = columns.masked_fill(self.mask == 0, -1).cummax(1).values
@@ -106,12 +115,13 @@ class Layout:
 
 def _find(
     config: NumValueConfig, spellings: Tensor, ids: Tensor, mask: Tensor | None
-) -> tuple[list[Numeral | None], Tensor | None, Tensor]:
-    """The values, the places, and (4, N): the rows, starts and ends, and whether there is a value."""
+) -> tuple[list[Numeral | None], list[int], Tensor | None, Tensor]:
+    """The values, the tops, the places, and (4, N): the rows, starts and ends, and whether there is a value."""
     text, tokens = spell(ids, mask, spellings, config.num_token_id)
     matches = list((MARKED_NUMBER if config.num_token else BARE_NUMBER).finditer(text))
     values = [marked_numeral(match) for match in matches]
     first, last = tokens[[match.start() for match in matches]], tokens[[match.end() - 1 for match in matches]]
     spans = np.stack([*np.divmod(first, ids.shape[1]), last % ids.shape[1] + 1, [bool(value) for value in values]])
     places = torch.from_numpy(digit_places(text, matches, tokens)).to(ids.device) if config.place_values else None
-    return values, places, torch.from_numpy(spans.astype(np.int64)).to(ids.device)
+    tops = list(map(top_of, matches, values)) if config.place_attention else []
+    return values, tops, places, torch.from_numpy(spans.astype(np.int64)).to(ids.device)

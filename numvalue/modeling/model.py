@@ -24,7 +24,7 @@ given digits' places: no `<num>`, f(x) or heads, and one pass, whose cross-entro
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -36,7 +36,7 @@ from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite
 from numvalue.losses.targets import Targets
 from numvalue.losses.vocabulary import Vocabulary
-from numvalue.modeling import guards
+from numvalue.modeling import bias, guards
 from numvalue.modeling.backbone import Pass, router_loss, run_backbone
 from numvalue.modeling.card import CardMixin
 from numvalue.modeling.compat import CACHE, around_backbone, eager
@@ -44,9 +44,11 @@ from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.embedding import Encoded, PlaceEmbedding, ValueEmbedding
 from numvalue.modeling.feed import build_feed
 from numvalue.modeling.generation import NumValueGenerationMixin, recall, remember
-from numvalue.modeling.heads import Projection, RegisteredHead
+from numvalue.modeling.heads import Projected, Projection, RegisteredHead
 from numvalue.modeling.layout import Layout
+from numvalue.modeling.marks import Reader
 from numvalue.modeling.outputs import NumberStates, NumValueOutput
+from numvalue.modeling.place_attention import PlaceAttention
 from numvalue.modeling.prefix import Passes, SecondPass
 from numvalue.modeling.values import spelled_texts
 from numvalue.modeling.wrapper import Wrapper
@@ -62,7 +64,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
     config: NumValueConfig
     config_class = NumValueConfig
     accepts_loss_kwargs = guards.TrainerCheck()
-    _no_split_modules = ("ValueEmbedding", "PlaceEmbedding", "Projection", "RegisteredHead")
+    _no_split_modules = ("ValueEmbedding", "PlaceEmbedding", "Projection", "PlaceAttention", "RegisteredHead")
     num_encoder: ValueEmbedding | PlaceEmbedding
     num_projection: Projection
     objective: Composite  #: the cross-entropy and the digit losses
@@ -72,14 +74,16 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
     def __init__(self, config: NumValueConfig, backbone: PreTrainedModel | None = None) -> None:
         super().__init__(config, backbone)
-        # Only two parts are cast: casting the wrapper would also round the backbone's and the heads' buffers.
+        # Only our own parts are cast: casting the wrapper would also round the backbone's and the heads' buffers.
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
         # A registered class may hold tensors that are no buffers, and from_pretrained would leave those without values.
         with torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext():
             for name, make in _makers(config).items():
-                dtype = first.dtype if name in ("num_encoder", "num_projection") else None
+                dtype = first.dtype if name in ("num_encoder", "num_projection", "num_attention") else None
                 self.add_module(name, make(config).to(first.device if name == "num_encoder" else last.device, dtype))
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
+        if config.place_attention:
+            bias.connect(self.backbone)
         self._keep_in_fp32_modules = list(self.parts())  # which also keeps a quantiser off them
         self.post_init()
 
@@ -140,16 +144,16 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         passes = Passes(self.backbone, layout, targets, loss_only, logits_to_keep, inputs)
 
         # Pass one has f(x) at every number. If one is emitted, these logits have seen it, and serve only L_emb.
-        feed = build_feed(layout, encoded)
+        feed = build_feed(self, layout, encoded, stand_in=None if self.config.projection else self._constant(layout))
         first = last = run_backbone(self.backbone, passes.first(feed))
-        terms = self._first_terms(first, targets, passes.needs_second)
+        terms = self._first_terms(first, targets, passes.needs_second and self.config.projection)
 
         # Each head reads h, the state before a <num>. h has seen the values of the earlier numbers only.
-        predictions, head_terms = self._run_heads(layout.before_each(first.states), layout, encoded, targets)
+        predictions, head_terms = self._run_heads(first.states, feed.marks, layout, encoded, targets)
 
         # Pass two has proj(h) in place of f(x) at the emitted numbers. With none emitted, pass one stands for it.
         if passes.needs_second:
-            feed = build_feed(layout, encoded, stand_in=predictions["projection"])
+            feed = build_feed(self, layout, encoded, stand_in=predictions["projection"])
             last = run_backbone(self.backbone, passes.second(feed, first))
         self.last_second_pass = passes.report
 
@@ -157,11 +161,20 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         output = passes.output(last) | _about_numbers(layout, encoded, predictions, output_number_states)
         remember(output.get(CACHE), feed, last.states, guessed=labels is None and given_mask is None and layout.emits)
         if targets is not None:
-            terms = self._last_terms(last, targets, loss_only, terms | head_terms)
+            terms = self._last_terms(last, targets, passes.loss_only, terms | head_terms)
             output |= {"loss": self._loss(terms, targets), "loss_terms": terms}
         elif self.training and layout.values and output["logits"].requires_grad:
             output["logits"].register_hook(guards.refuse_backward)
         return NumValueOutput.of(output).as_asked(return_dict)
+
+    @eager
+    def _constant(self, layout: Layout) -> Projected | None:
+        """With `projection=False`, an emitted `<num>` needs no h: it has one learned vector, and its true length."""
+        if not self.config.num_token:
+            return None
+        if self.training and layout.labelled.any() and not layout.given.any():
+            guards.warn_untrained_encoder()
+        return Projected(self.num_projection(torch.zeros(1, self.config.state_size)).vectors)
 
     @eager
     def _first_terms(self, first: Pass, targets: Targets | None, before_second: bool) -> Terms:
@@ -177,13 +190,15 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
     @eager
     def _run_heads(
-        self, states: Tensor, layout: Layout, encoded: Encoded, targets: Targets | None
+        self, states: Tensor, marks: Tensor | None, layout: Layout, encoded: Encoded, targets: Targets | None
     ) -> tuple[dict[str, Any], Terms]:
         """Each head's prediction, by name. With labels also their terms, among which is the projection's L_rec."""
-        predictions, terms = {}, {}
-        for name in ["projection", *sorted(self.config.heads)] if self.config.num_token else []:
+        if not self.config.num_token:
+            return {}, {}
+        predictions, terms, before = {}, {}, layout.before_each(states)
+        for name in ["projection", *sorted(self.config.heads)]:
             head = getattr(self, f"num_{name}")
-            predictions[name] = head(states)
+            predictions[name] = head(before, layout.before_each(marks)) if name == "projection" else head(before)
             if targets is not None:
                 sums = head.losses(predictions[name], layout, encoded)
                 terms.update({term: targets.share(total) for term, total in sums.items()})
@@ -195,7 +210,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         objective = self.bound_objective()
         batch = objective.read(last.output["logits"], targets, cross_entropy=True, selected=loss_only)
         proj = objective.cross_entropy(batch)
-        own = {"emb": proj, "proj": proj, "rec": earlier["rec"]} if self.config.num_token else {"proj": proj}
+        own = {"emb": proj, "proj": proj, "rec": earlier["rec"]} if "rec" in earlier else {"proj": proj}
         return own | objective.added(batch) | earlier
 
     @eager
@@ -217,6 +232,11 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         if self.objective.vocabulary is None:
             self.objective.bind(Vocabulary(spelled_texts(self.spellings)))
         return self.objective
+
+    @cached_property
+    def reader(self) -> Reader:
+        """What marks the tokens for place attention. Like `objective`, it must wait for `spellings`."""
+        return Reader(self.spellings)
 
     def parts(self) -> dict[str, nn.Module]:
         """The encoder and the heads, by attribute: what an adapter must train in full, and keep in float32."""
@@ -253,7 +273,8 @@ def _makers(config: NumValueConfig) -> dict[str, Callable[[NumValueConfig], nn.M
     if not config.num_token:
         return {"num_encoder": PlaceEmbedding, "objective": _objective}
     heads = {f"num_{name}": partial(RegisteredHead, name=name) for name in sorted(config.heads)}
-    return {"num_encoder": ValueEmbedding, "num_projection": Projection, "objective": _objective, **heads}
+    attention = {"num_attention": PlaceAttention} if config.place_attention else {}
+    return {"num_encoder": ValueEmbedding, "num_projection": Projection, "objective": _objective, **attention, **heads}
 
 
 def _objective(config: NumValueConfig) -> Composite:

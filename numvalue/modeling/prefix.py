@@ -115,14 +115,15 @@ class SharedPrefix:
 
     def cut(self, feed: Feed) -> Feed:
         """`feed` cut to the windows, with the cache cut back to what stands before them."""
-        _, mask, positions, vectors, *_ = feed
+        (_, mask, positions, vectors, *_), marks = feed, feed.marks
         assert vectors is not None
         if positions is not None:
             positions = self.window(positions.expand(len(self.cache.layers[0].keys), -1))
         if self.aligned:
             for layer in self.cache.layers:
                 layer.keys, layer.values = layer.keys[:, :, : self.length], layer.values[:, :, : self.length]
-            mask = None if mask is None else mask[:, : self.length + self.columns.shape[1]]
+            end = self.length + self.columns.shape[1]
+            mask, marks = (None if each is None else each[:, :end] for each in (mask, marks))
         else:
             before = self.columns[:, :1] + torch.arange(-self.length, 0, device=self.columns.device)
             for layer in self.cache.layers:
@@ -131,8 +132,10 @@ class SharedPrefix:
                 )
             seen = torch.cat([before, self.columns], 1)
             mask = (seen >= 0).long() if mask is None else mask[self.rows, seen.clamp(min=0)] * (seen >= 0)
+            marks = None if marks is None else marks[self.rows, seen.clamp(min=0)] * (seen >= 0)[..., None]
             positions = self.columns if positions is None else positions
-        return Feed(self.window(feed.ids), mask, positions, self.window(vectors), feed.num_token_id)
+        placed = feed.placed and feed.placed._replace(marks=marks)
+        return Feed(self.window(feed.ids), mask, positions, self.window(vectors), feed.num_token_id, placed=placed)
 
     def _moved(self, cached: Tensor, columns: Tensor) -> Tensor:
         """(B, heads, T, D) to (R, heads, P, D), at `columns` (R, P)."""
@@ -156,13 +159,18 @@ class Passes:
         inputs: Inputs,
     ) -> None:
         self._backbone, self._layout, self._targets, self._inputs = backbone, layout, targets, inputs
-        self._loss_only = loss_only
-        self._keep = targets.select if targets is not None and loss_only else keeping(keep)
         self._prefix: SharedPrefix | None = None
+        config = layout.config
+        #: Whether the one pass of training feeds true lengths, and so may return nothing but its loss.
+        self._withholds = not config.projection and config.predicts_lengths and backbone.training and targets is not None
+        self.loss_only = loss_only or self._withholds
+        self._keep = targets.select if targets is not None and self.loss_only else keeping(keep)
+        single = not config.num_token or self._withholds or not (config.projection or config.predicts_lengths)
         # Under FSDP each pass gathers weights, so every process must make as many.
-        self.needs_second = layout.config.num_token and (layout.emits or torch.distributed.is_initialized())
+        self.needs_second = not single and (layout.emits or torch.distributed.is_initialized())
+        lacking = "there is no projection" if config.num_token else "there is no <num>"
         #: What the second pass is.
-        self.report = SecondPass("none", 0, "no number is emitted" if layout.config.num_token else "there is no <num>")
+        self.report = SecondPass("none", 0, lacking if single else "no number is emitted")
 
     @eager
     def first(self, feed: Feed) -> Request:
@@ -172,7 +180,8 @@ class Passes:
         self._prefix, reason = self._plan(feed)
         self.report = SecondPass("full", feed.ids.numel(), reason)
         caching = {CACHE: self._prefix.cache if self._prefix else None, "use_cache": bool(self._prefix)}
-        return Request(feed, no_logits if self._targets is None else self._targets.select, self._inputs | caching)
+        for_loss = self._targets is not None and self._layout.config.projection
+        return Request(feed, self._targets.select if for_loss else no_logits, self._inputs | caching)
 
     @eager
     def second(self, feed: Feed, first: Pass) -> Request:
@@ -189,8 +198,10 @@ class Passes:
     @eager
     def output(self, last: Pass) -> dict[str, Any]:
         """What the last pass returned, less what nobody asked for."""
+        if self._withholds:
+            return {"logits": None}
         output = {"logits": last.output["logits"]} if self.report.kind == "shared_prefix" else dict(last.output)
-        return output | {"logits": None} if self._loss_only else output
+        return output | {"logits": None} if self.loss_only else output
 
     def _plan(self, feed: Feed) -> tuple[SharedPrefix | None, str]:
         """The prefix to share, or the reason why there is none."""
@@ -203,7 +214,7 @@ class Passes:
         if reason := obstacle or _obstacle(backbone, inputs):
             return None, reason
         changed = self._layout.emitted_nums.cumsum(1) > 0  # where the second pass differs, and its logits are of use
-        if self._loss_only and targets is not None:
+        if self.loss_only and targets is not None:
             changed &= torch.zeros_like(changed).index_put((targets.rows, targets.columns), changed.new_ones(()))
         elif backbone.training and feed.mask is not None:
             changed &= feed.mask != 0

@@ -1,16 +1,22 @@
 """What `attach` does to a backbone, and where our new weights start."""
 
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from numvalue.errors import NumValueError
+from numvalue.modeling import bias
 from numvalue.modeling.backbone import Request, run_backbone
 from numvalue.modeling.embedding import ValueEmbedding
 from numvalue.modeling.feed import Feed
 from numvalue.modeling.model import NumValueForCausalLM
+from numvalue.modeling.place_attention import attention_shape
 from numvalue.modeling.values import NumberDigits
 from numvalue.numerals import parse_numeral
 
@@ -25,12 +31,13 @@ def make_room(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any
 
     Without `openers` nothing is added, and `token_id` is the count of tokens.
     """
-    rows, modes = len(backbone.get_input_embeddings().weight), {each: each.training for each in backbone.modules()}
+    rows, device = len(backbone.get_input_embeddings().weight), backbone.get_input_embeddings().weight.device
     try:
-        sizes = measure(backbone.eval(), token_id)
-        if openers:
-            _add_row(backbone, token_id, openers)
-            _states(backbone, torch.full((1, 2), token_id, device=backbone.get_input_embeddings().weight.device), None)
+        with _in_eval_mode(backbone):
+            sizes = measure(backbone, token_id)
+            if openers:
+                _add_row(backbone, token_id, openers)
+                _states(backbone, torch.full((1, 2), token_id, device=device), None)
     except (IndexError, RuntimeError) as error:  # such as a second table of tokens, which does not grow
         if len(backbone.get_input_embeddings().weight) != rows:
             backbone.resize_token_embeddings(rows)
@@ -38,9 +45,6 @@ def make_room(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any
             f"{type(backbone).__name__} cannot run with a new token and our vectors. Use another backbone. "
             f"torch says: {error}"
         ) from error
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
     return sizes
 
 
@@ -77,6 +81,57 @@ def _probe(backbone: Any, ids: Tensor, like: Tensor) -> Tensor:
     return states
 
 
+class _TrialBias:
+    """In the place of a `Bias`: it favours the first key by `size`, and notes the layers that ask for it."""
+
+    def __init__(self, shape: tuple[int, ...], size: float) -> None:
+        self.shape, self.size, self.layers = shape, size, set[int]()
+
+    def of_layer(self, layer: Tensor, states: Tensor) -> Tensor:
+        if layer < self.shape[0] and states.shape[-1] == self.shape[2]:
+            self.layers.add(int(layer))
+        return F.pad(states.new_full((1, self.shape[1], states.shape[1], 1), self.size), (0, states.shape[1] - 1))
+
+
+@torch.no_grad()
+def place_attention_obstacle(backbone: Any) -> str:
+    """Why a backbone cannot take place attention, found by trying it. Empty if it can."""
+    layers = {layer.layer_idx for layer in bias.attention_layers(backbone)}
+    if not layers or "position_ids" not in inspect.signature(backbone.forward).parameters:
+        return "it lacks attention layers of transformers' common kind, or position_ids"
+    ids = torch.arange(2, 6, device=backbone.get_input_embeddings().weight.device)[None]
+
+    def run(positions: Tensor | None, **inputs: Any) -> Tensor:
+        feed = Feed(ids, torch.ones_like(ids), positions)
+        return run_backbone(backbone, Request(feed, inputs={"use_cache": False, **inputs})).states
+
+    handles = bias.connect(backbone)
+    try:
+        trials = [_TrialBias(attention_shape(backbone.config), size) for size in (0, 9)]
+        with _in_eval_mode(backbone):
+            if not torch.allclose(run(None), run(ids - 2), atol=1e-3):
+                return "it counts positions in a way of its own"
+            without, biased = (run(None, **{bias.KEYWORD: trial}) for trial in trials)
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        return str(error).rstrip(".")
+    finally:
+        for handle in handles:
+            handle.remove()
+    reached = trials[0].layers == layers and not torch.equal(without, biased)
+    return "" if reached else "it does not pass a bias on to its attention layers"
+
+
+@contextmanager
+def _in_eval_mode(backbone: Any) -> Iterator[None]:
+    modes = {each: each.training for each in backbone.modules()}
+    backbone.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def _add_row(backbone: Any, token_id: int, openers: list[int]) -> None:
     """Give `<num>` the mean row of `openers`, the tokens that begin numbers, since it is due where they are.
 
@@ -109,8 +164,13 @@ def start_gently(model: NumValueForCausalLM, word: int) -> None:
     size = _rms(encoder.network(NumberDigits.of([parse_numeral(text) for text in _NUMBERS], encoder.fallback.device)))
     encoder.anchor.copy_(known * size)
     encoder.fallback.mul_(size)
-    linear = model.num_projection.linear
-    linear.bias.copy_(known * _rms(linear.weight) * linear.in_features**0.5)
+    if (linear := model.num_projection.linear) is None:
+        model.num_projection.vector.add_(known)
+    else:
+        linear.bias.copy_(known * _rms(linear.weight) * linear.in_features**0.5)
+    if model.config.place_attention:
+        model.num_attention.tables.zero_()
+        model.num_attention.vectors.weight.mul_(_OWN_SHARE / 3)
 
 
 def _rms(tensor: Tensor) -> float:

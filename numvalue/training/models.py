@@ -1,6 +1,7 @@
 """A recipe's model and tokenizer."""
 
 import copy
+import logging
 import re
 from collections.abc import Callable
 from typing import Any
@@ -18,11 +19,14 @@ from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.loading import load
 from numvalue.lora.config import import_peft, lora_config
 from numvalue.modeling.configuration import OPTIONS, NumValueConfig
+from numvalue.modeling.start import place_attention_obstacle
 from numvalue.pretrained import load_config, load_model, load_tokenizer, refuse_adapter
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT, token_bytes
 from numvalue.tokenization.vocabulary import build_tokenizer
 from numvalue.training.recipe import Backbone, Recipe
+
+logger = logging.getLogger(__name__)
 
 Pair = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
@@ -71,11 +75,31 @@ def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
         backbone = load_model(settings.name, **hub, **model_options(settings), **settings.config)
     else:
         backbone = _fresh(settings, stored, tokenizer)
+    options = _options_that_fit(recipe, backbone)
     if not recipe.method.attaches:
         return with_rival(recipe.method.name, rival, backbone, tokenizer) if rival else backbone, tokenizer
     if recipe.method.name == "places" and len(tokenizer) > len(backbone.get_input_embeddings().weight):
         backbone.resize_token_embeddings(len(tokenizer))
-    return attach(backbone, tokenizer, **{"gentle_start": settings.pretrained, **recipe.method.attach_options})
+    return attach(backbone, tokenizer, **{"gentle_start": settings.pretrained, **options})
+
+
+def _options_that_fit(recipe: Recipe, backbone: PreTrainedModel | None) -> dict[str, Any]:
+    """Those of `attach`, without a place attention that the method does not have, or that is optional and unfit."""
+    method, options = recipe.method, recipe.method.attach_options
+    if method.place_attention in (None, False):
+        return options
+    if not method.attaches or "place_attention" not in options:
+        reason = f"the method {method.name} has no <num> of ours"
+    elif not method.places_optional:
+        return options
+    elif backbone is None or recipe.backbone.pretrained:
+        reason = "a pretrained backbone keeps the attention that it has. To insist, set method.place_attention=true"
+    elif obstacle := place_attention_obstacle(backbone):
+        reason = f"{type(backbone).__name__} cannot take it: {obstacle}"
+    else:
+        return options
+    logger.warning("The recipe's place attention is left out: %s.", reason)
+    return {name: value for name, value in options.items() if name != "place_attention"}
 
 
 def model_options(settings: Backbone) -> dict[str, Any]:
@@ -84,7 +108,12 @@ def model_options(settings: Backbone) -> dict[str, Any]:
 
 def _trained_further(recipe: Recipe, stored: NumValueConfig) -> Pair:
     """A backbone that is itself a numvalue checkpoint keeps its parts and its tokenizer."""
-    settings, options = recipe.backbone, recipe.method.attach_options
+    settings = recipe.backbone
+    options = recipe.method.attach_options if stored.place_attention else _options_that_fit(recipe, None)
+    if "place_attention" in options:  # only what the recipe names must agree
+        named = options["place_attention"]
+        agrees = named is not False and (named is True or named.items() <= (stored.place_attention or {}).items())
+        options["place_attention"] = stored.place_attention or True if agrees else named
     free = {name: value for name, value in options.items() if OPTIONS[name].free}
     changed = any(getattr(stored, name) != options[name] for name in options.keys() - free if OPTIONS[name].saved)
     if changed or settings.fresh or settings.config or settings.tokenizer or not recipe.method.attaches:

@@ -112,7 +112,17 @@ class Method(_MethodKeys):
         if self.name == "places":
             own = self.model_dump(include={*FOR_ALL_METHODS, "heads"} & OPTIONS.keys(), exclude_none=True)
             return {**own, "num_token": False, "gentle_start": False}
-        return self.model_dump(include=set(OPTIONS), exclude_none=True)
+        options: dict[str, Any] = self.model_dump(include=set(OPTIONS), exclude_none=True)
+        if isinstance(self.place_attention, dict):
+            options["place_attention"].pop("optional", None)
+        if self.places_optional and self.num_token is False:
+            del options["place_attention"]
+        return {"place_values": True, **options} if self.emitted_places else options
+
+    @property
+    def places_optional(self) -> bool:
+        """Whether place attention may be left out: on a pretrained backbone, and on one that cannot take it."""
+        return isinstance(self.place_attention, dict) and bool(self.place_attention.get("optional"))
 
     @property
     def rival(self) -> Rival | None:
@@ -127,7 +137,7 @@ class Method(_MethodKeys):
     def _check(self) -> Self:
         if self.name not in (names := ["numvalue", "plain", *RIVALS]):
             raise ValueError(f"there is no method {self.name!r}. {suggest(self.name, names)}")
-        if self.attaches and (self.heads or self.num_token is False):
+        if self.attaches and (self.heads or self.place_attention or self.num_token is False):
             check_options(self.attach_options)
         if self.rival is None and self.options:
             raise ValueError(f"options are a rival method's. Those of {self.name} stand in the section itself")

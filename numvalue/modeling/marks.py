@@ -1,0 +1,99 @@
+"""What place attention knows of each token: the part of a number that it is, and its place in that number.
+
+A number's *top* is its count of whole digits plus its exponent: 3 for `305.2` and for `3.052e2`. It comes with the
+`<num>`, and the digits count down from it, so that units have the place 0. Everything else is read from the tokens so
+far, by a small automaton. So the marks of `5.` cannot tell whether it goes on as `5.2`.
+"""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from numvalue.numerals import DIGITS, MARKER, MINUS_SIGNS, WHOLE_GROUP, Numeral
+
+#: The parts. A sign or a space after `<num>` is OPENING too. The point is FRACTION, and the `e` is SCALE.
+WORD, OPENING, WHOLE, FRACTION, SCALE, EXPONENT = range(6)
+_EXPONENT_DIGITS = 12  # a longer exponent only has to put its number far away, within int64
+RECENT = 4  # numbers whose tops are remembered
+
+_GOES_ON = {
+    OPENING: {f" {MINUS_SIGNS}": OPENING, DIGITS: WHOLE, ".": FRACTION},
+    WHOLE: {f"{DIGITS},": WHOLE, ".": FRACTION, "eE": SCALE},
+    FRACTION: {DIGITS: FRACTION, "eE": SCALE},
+    SCALE: {f"+{MINUS_SIGNS}": SCALE, DIGITS: EXPONENT},
+    EXPONENT: {DIGITS: EXPONENT},
+}
+
+
+def top_of(match: re.Match[bytes], value: Numeral | None) -> int:
+    """From a match of `MARKED_NUMBER`. Zeros in front count: the automaton counts them too."""
+    if value is None:
+        return 1
+    exponent = int(value.exponent[:_EXPONENT_DIGITS] or 0) * (-1 if value.negative_exponent else 1)
+    return len((match[WHOLE_GROUP] or b"").replace(b",", b"")) + exponent
+
+
+class Marks(NamedTuple):
+    """Each field is (B, T), or with one more dimension."""
+
+    part: Tensor
+    index: Tensor  #: the digits of its number up to and with this token. An exponent's are not counted
+    merged: Tensor  #: the tokens of the row, up to and with this one, that share an earlier one's position
+    recent: Tensor  #: (B, T, RECENT) the tops of the latest numbers, from this token's own backwards
+
+    @classmethod
+    def of(cls, packed: Tensor) -> "Marks":
+        """From (..., 3 + RECENT), the form in which marks are kept, cut and reordered. All zero is a first word."""
+        return cls(*packed[..., :3].unbind(-1), packed[..., 3:])
+
+    @property
+    def is_digit(self) -> Tensor:
+        """The point counts as one, at the place of the digit before it."""
+        return (self.part == WHOLE) | (self.part == FRACTION)
+
+    @property
+    def place(self) -> Tensor:
+        """A token of several digits has its last one's. A word stands above the longer of the last two numbers."""
+        return torch.where(self.part == WORD, self.recent[..., :2].amax(-1), self.recent[..., 0] - self.index)
+
+
+class Reader:
+    """The automaton for one vocabulary. `spellings` (V, W) holds each token's bytes."""
+
+    def __init__(self, spellings: Tensor) -> None:
+        after_byte = np.full((EXPONENT + 1, 256), WORD, np.int8)
+        for part, moves in _GOES_ON.items():
+            for characters, following in moves.items():
+                after_byte[part, list(characters.encode())] = following
+        after_byte[:, 0], after_byte[:, ord(MARKER)] = range(len(after_byte)), OPENING  # 0 pads the spellings
+        spelled = spellings.cpu().numpy()
+        self._opens = spelled[:, 0] == ord(MARKER)
+        # By the part before a token and by its id: the part after it, and the digits that it adds to `index`.
+        self._after = np.arange(len(after_byte))[:, None].repeat(len(spelled), 1)
+        self._digits = np.zeros_like(self._after)
+        for byte in spelled.T:
+            self._after = after_byte[self._after, byte]
+            self._digits += np.isin(byte, list(DIGITS.encode())) & (self._after != EXPONENT)
+
+    def read(self, ids: Tensor, mask: Tensor | None, tops: Tensor | None, before: Tensor | None) -> Tensor:
+        """The packed marks of the tokens `before`, and then of `ids` (B, T). `tops` (B, T) is read at each `<num>`."""
+        other = len(self._opens) - 1  # the row of padding, and of tokens that were added later
+        tokens = (ids if mask is None else ids.masked_fill(mask == 0, other)).cpu().numpy().clip(max=other)
+        opens, given = self._opens[tokens], np.zeros_like(tokens) if tops is None else tops.cpu().numpy()
+        marks = np.zeros((len(ids), 1 + ids.shape[1], 3 + RECENT), np.int64)
+        if before is not None:
+            marks[:, 0] = before[:, -1].cpu().numpy()
+        for column, (token, new) in enumerate(zip(tokens.T, opens.T, strict=True)):
+            last, this = marks[:, column], marks[:, column + 1]
+            this[:, 0] = part = self._after[last[:, 0], token]
+            inside = (part != WORD) & ~new
+            this[:, 1] = (last[:, 1] + self._digits[last[:, 0], token]) * inside
+            this[:, 2] = last[:, 2] + inside
+            this[:, 3:] = last[:, 3:]
+            if new.any():
+                this[new, 3], this[new, 4:] = given[new, column], last[new, 3:-1]
+        read = torch.from_numpy(marks[:, 1:]).to(ids.device)
+        return read if before is None else torch.cat([before.to(ids.device), read], 1)

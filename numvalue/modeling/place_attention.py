@@ -1,0 +1,125 @@
+"""Place attention: digits attend to each other by their difference in place, which is the same at any length.
+
+With d the place of a key that is a digit, less the query's place, each head has a learned bias for each d near 0.
+What it does with the digits further away makes three kinds of head:
+
+- A *local* head does not see them.
+- A *global* head sees them all, but the far ones on each side weigh together as one.
+- A *left* head is local, and counts places from each number's first digit.
+
+Words and `<num>` get no bias. All tokens of a number share one position, so a longer number moves nothing after it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from numvalue.modeling.bias import KEYWORD, Bias
+from numvalue.modeling.compat import eager
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.marks import EXPONENT, SCALE, WORD, Marks
+
+Options = dict[str, Any]  # those of `PlaceOptions`
+#: A key's buckets: a word, part of an exponent, a digit far below or far above, and then each near d, upwards.
+_NO_BIAS, _OF_EXPONENT, _BELOW, _ABOVE, _NEAR = range(5)
+_HIDDEN = -1e4  # exactly zero after the softmax, and finite in float16
+_GAIN = 10  # the tables are stored this much smaller, so that they learn this much faster than other weights
+_PLACES, _INDICES = 2, 7  # the greatest place and index that have a vector of their own
+
+
+class Placed(NamedTuple):
+    """What a pass needs of place attention."""
+
+    marks: Tensor  #: packed, of the tokens in the cache and then of the pass's own
+    options: Options
+    tables: Tensor
+    by_state: Tensor | None
+
+    def arguments(self, ids: Tensor, mask: Any, positions: Tensor | None) -> dict[str, Any]:
+        """The backbone's arguments that it changes."""
+        marks, count = Marks.of(self.marks), ids.shape[1]
+        if mask is None:  # without one, transformers takes a repeated position for the start of a packed text
+            mask = torch.ones_like(marks.part)
+        if positions is None:
+            positions = (mask.long().cumsum(1)[:, -count:] - 1).clamp(min=0)
+        if self.options["shared_position"]:
+            positions = positions - marks.merged[:, -count:]
+        bias = {KEYWORD: self._bias(marks, count)} if self.options["bias"] else {}
+        return {"attention_mask": mask, "position_ids": positions, **bias}
+
+    def _bias(self, marks: Marks, count: int) -> Bias:
+        _, heads, _, size = self.tables.shape
+        local, wide, left = _head_counts(self.options, heads)
+        by_place, from_left = _buckets(torch.stack([marks.place, -marks.index]), marks, count, self.options)
+        far = torch.arange(_BELOW, _NEAR, device=by_place.device)[:, None, None]
+        seen = (by_place == far).tril_(by_place.shape[3] - count).sum(3)  # (B, 2, Q)
+        offsets = torch.zeros(len(seen), heads, count, size, device=seen.device)
+        offsets[..., _BELOW:_NEAR] = _HIDDEN
+        offsets[:, local : local + wide, :, _BELOW:_NEAR] = -seen.clamp(min=1).log().mT[:, None]
+        return Bias((by_place, from_left), (local + wide, left), offsets, self.tables, self.by_state)
+
+
+def attention_shape(config: Any) -> tuple[int, int, int]:
+    """The layers, the heads of each and the width of their input, from any model's config."""
+    text = config.get_text_config()
+    return text.num_hidden_layers, text.num_attention_heads, text.hidden_size
+
+
+def _head_counts(options: Options, heads: int) -> tuple[int, int, int]:
+    """Local, global and left, in the order in which they stand. A left head never takes the last local one."""
+    wide = min(options["global_heads"], heads)
+    left = min(options["left_heads"], max(heads - wide - 1, 0))
+    return heads - wide - left, wide, left
+
+
+def _buckets(places: Tensor, marks: Marks, count: int, options: Options) -> Tensor:
+    """(G, B, 1, Q, K) for the last `count` tokens as queries, from G ways (G, B, K) of counting places."""
+    below, above = options["below"], options["above"]
+    table = places.new_tensor([_BELOW, *range(_NEAR, _NEAR + below + above + 1), _ABOVE])
+    d = (places[:, :, None] - places[:, :, -count:, None]).clamp_(-below - 1, above + 1).add_(below + 1)
+    others = torch.where(marks.part >= SCALE, _OF_EXPONENT, _NO_BIAS)
+    return table[d].where(marks.is_digit[:, None], others[:, None])[:, :, None]
+
+
+def _peaked(options: Options, layers: int, heads: int) -> Tensor:
+    """(layers, heads, buckets) to start from: each head but the global ones looks mostly at one d.
+
+    The first layer's look at the same place and the next two below, and the later ones' one place lower.
+    """
+    local, wide, left = _head_counts(options, heads)
+    peaks = -(torch.arange(heads) % 3) - (torch.arange(layers) > 0).long()[:, None]
+    peaks[:, local:] = -1
+    away = (torch.arange(-options["below"], options["above"] + 1) - peaks[..., None]).abs()
+    tables = F.pad(torch.tensor([3, 0.5, -2])[away.clamp(max=2)], (_NEAR, 0))
+    tables[:, :local, _OF_EXPONENT] = -2
+    tables[:, local : local + wide] = 0
+    return tables
+
+
+class PlaceAttention(nn.Module):
+    """Its weights: the biases, and vectors that tell a digit how near it is to the point and to its number's start."""
+
+    def __init__(self, config: NumValueConfig) -> None:
+        super().__init__()
+        self.options: Options = config.place_attention
+        layers, heads, width = attention_shape(config)
+        tables = _peaked(self.options, layers, heads)[..., 1:]  # the first bucket has no weight
+        self.tables = nn.Parameter(tables.contiguous() / _GAIN)
+        self.by_state = nn.Parameter(torch.zeros(*tables.shape, width)) if self.options["by_state"] else None
+        self.vectors = nn.Embedding(2 * _PLACES + 1 + _INDICES + 1 + 2, config.embedding_size)
+        nn.init.normal_(self.vectors.weight, std=config.embedding_rms / 2)
+
+    @eager
+    def forward(self, packed: Tensor, count: int) -> tuple[Placed, Tensor]:
+        """From the marks so far: what the pass over the last `count` tokens needs, and their vectors (B, count, E)."""
+        marks = Marks.of(packed[:, -count:].to(self.tables.device))
+        place = marks.place.clamp(-_PLACES, _PLACES) + _PLACES
+        index = marks.index.clamp(max=_INDICES) + 2 * _PLACES + 1
+        added = self.vectors(torch.stack([place, index])).sum(0) * marks.is_digit[..., None]
+        tables = F.pad(self.tables * _GAIN, (1, 0))[:, :, None]
+        by_state = None if self.by_state is None else F.pad(self.by_state, (0, 0, 1, 0)).flatten(1, 2)
+        if self.training:  # DDP and FSDP wait for a gradient of each weight, even where no layer uses the bias
+            added = added + 0 * (tables.sum() + (0 if by_state is None else by_state.sum()))
+        return Placed(packed, self.options, tables, by_state), added
