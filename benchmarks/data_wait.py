@@ -38,7 +38,9 @@ def main() -> None:
     time("get_batch_samples")  # drawing, tokenizing and padding
     overrides = {"training.max_steps": steps, "training.eval_strategy": "no", "training.save_strategy": "no"}
     with tempfile.TemporaryDirectory() as folder:
-        numvalue.train("nupa-quick", out=folder, overrides={**overrides, "eval.per_length": 1})
+        numvalue.train(
+            "nupa-quick", out=folder, overrides={**overrides, "eval.per_length": 1, "eval.longer_lengths": []}
+        )
     waiting, total = seconds["get_batch_samples"], seconds["train"]
     print(f"a step   {1000 * total / steps:.1f} ms")
     print(f"waiting  {1000 * waiting / steps:.1f} ms: {waiting / total:.1%}, against a limit of {LIMIT:.0%}")

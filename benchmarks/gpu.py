@@ -35,7 +35,11 @@ SIZES = {
     "GPT-2 small's size": (768, 2048, 12, 12, 50_304),
     "1B": (2048, 5632, 18, 32, 32_000),
 }
-SHORT_RUN = ["backbone.config.num_hidden_layers=1", "data.nupa.max_length=2", "eval={per_length: 1, periodic_items: 2}"]
+SHORT_RUN = [
+    "backbone.config.num_hidden_layers=1",
+    "data.nupa.max_length=2",
+    "eval={per_length: 1, periodic_items: 2, longer_lengths: []}",
+]
 TOY_PAPER = [
     "backbone.config={n_layer: 1, n_embd: 32, n_head: 2}",
     "training={max_steps: 4, per_device_train_batch_size: 4, save_steps: 2, eval_strategy: 'no'}",

@@ -33,7 +33,15 @@ def main() -> None:
         # The official test.json has 688 MB, and this is a little more. The training split is the quickest to draw.
         size = ["--max-length", 66, "--per-length", options.per_length, "--split", "train"]
         writing = peak_bytes("data", "nupa", "--out", file, *size)
-        peak_bytes("train", "--out", run, "--max-steps", 1, "--set", "eval={per_length: 1, periodic_items: 1}")
+        peak_bytes(
+            "train",
+            "--out",
+            run,
+            "--max-steps",
+            1,
+            "--set",
+            "eval={per_length: 1, periodic_items: 1, longer_lengths: []}",
+        )
         scoring = peak_bytes("eval", run, "--data", file, "--per-length", options.sample)
         print(f"file     {file.stat().st_size / 1e6:.0f} MB")
     print(f"writing  {writing / 1e9:.2f} GB")

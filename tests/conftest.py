@@ -45,6 +45,13 @@ class Size(torch.nn.Module):
         return (prediction[:, 0] - numbers.value.asinh()).square() / self.noise.exp() + self.noise
 
 
+@pytest.fixture(autouse=True)
+def no_plot(request, monkeypatch):
+    """A run's plot takes as long as a tiny run. Only tests marked `plot` draw it."""
+    if not request.node.get_closest_marker("plot"):
+        monkeypatch.setattr("numvalue.training.record.write_plot", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def base_tokenizer():
     return numvalue.build_tokenizer(["12 + 7 = 19", "it is 3 and 4"] * 10)
@@ -128,7 +135,7 @@ def tiny_recipe():
             "use_cpu": True,
             "muon": {},
         },
-        "eval": {"per_length": 2, "periodic_items": 4},
+        "eval": {"per_length": 2, "periodic_items": 4, "longer_lengths": []},
     }
 
 

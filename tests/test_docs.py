@@ -15,6 +15,7 @@ from numvalue.training.recipe_files import load_recipe
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 SHORT = "--max-steps 1 --set data.nupa.tasks=length --set eval.per_length=1 --set training.eval_strategy=no"
+SHORT += " --set eval.longer_lengths=[]"
 TOY_SIZE = {"train": SHORT, "compare": f"{SHORT} --seed 2", "data": "--per-length 1 --max-length 2"}
 
 

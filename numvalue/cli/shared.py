@@ -13,7 +13,7 @@ import numvalue
 from numvalue import processes
 from numvalue.console import stderr
 from numvalue.errors import NumValueError, explaining
-from numvalue.eval import report
+from numvalue.eval import lengths, report
 
 
 def _import_plugins(plugins: list[str] | None) -> None:
@@ -70,3 +70,5 @@ def print_results(results: dict[str, Any], as_json: bool) -> None:
     else:
         Console().print(report.table(results))
         print(report.headline(results))
+        if "longer" in results:
+            Console().print("", lengths.table(results))

@@ -15,6 +15,7 @@ from numvalue.folders import write_json, writing
 FORMAT_VERSION = 1
 METRICS = ["exact_match", "digit_match", "dlength"]
 RESULTS_FILE, PREDICTIONS_FILE = "results.json", "predictions.jsonl"
+LONGER_FILE, PLOT_FILE = "predictions-longer.jsonl", "by-length.png"
 
 # NUPA's buckets, by their greatest length, for tasks of the short group (True) and of the long one.
 _BUCKETS = {True: {"S": 4, "M": 8, "L": 14, "XL": 20}, False: {"S": 10, "M": 20, "L": 60, "XL": 100}}
@@ -56,12 +57,17 @@ def summarize(predictions: list[dict[str, Any]], **counts: int) -> dict[str, Any
 
 
 def without_predictions(results: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in results.items() if key != "predictions"}
+    kept = {key: value for key, value in results.items() if key != "predictions"}
+    return kept | ({"longer": without_predictions(kept["longer"])} if "longer" in kept else {})
 
 
 def save(results: dict[str, Any], folder: Path) -> None:
-    with writing(folder / PREDICTIONS_FILE) as file:
-        file.writelines(json.dumps(record) + "\n" for record in results["predictions"])
+    for name, part in ((PREDICTIONS_FILE, results), (LONGER_FILE, results.get("longer", {}))):
+        if not part.get("predictions"):
+            (folder / name).unlink(missing_ok=True)
+            continue
+        with writing(folder / name) as file:
+            file.writelines(json.dumps(record) + "\n" for record in part["predictions"])
     write_json(folder / RESULTS_FILE, without_predictions(results))
 
 

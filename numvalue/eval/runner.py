@@ -67,13 +67,17 @@ def answer(
     batch_size: int,
     progress: bool,
     sharded: bool,
+    room: int = 2,
 ) -> dict[str, Any]:
-    """The results of `evaluate`, for questions that are ready."""
+    """The results of `evaluate`, for questions that are ready.
+
+    An answer may take `room` times the reference's tokens, and 8 more. With 2, a cut can never turn a longer text into
+    the right one.
+    """
     examples, rows, fallback_count = questions
     _warn_of_overlap(examples)
-    # Room for twice the answer, so that a cut can never turn a longer text into the right one.
     least = [_WORKING_ROOM if free_form(example) else 0 for example in examples]
-    budgets = [max(2 * len(row.completion) + 8, room) for row, room in zip(rows, least, strict=True)]
+    budgets = [max(room * len(row.completion) + 8, floor) for row, floor in zip(rows, least, strict=True)]
     completions = generate_all(model, tokenizer, questions, budgets, batch_size, progress, sharded)
     predictions = []
     for example, completion in zip(examples, completions, strict=True):

@@ -5,19 +5,16 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
 from numvalue.data.nupa.tasks import TASKS
-from numvalue.eval.report import PLOT_STYLE, task_label
+from numvalue.eval.plots import RANGE, drawing, length_axis
+from numvalue.eval.report import task_label
 from numvalue.studies.results import Result
 
 _MARKERS = "osD^vPX<>p*"
-_RANGE = (-0.02, 1.02)
-_MOST_TICKS = 20
 
 Frames = dict[str, pd.DataFrame]  # by label, with a column for each seed
 
@@ -37,16 +34,12 @@ def draw(done: Mapping[str, Mapping[int, Result]], folder: Path, name: str) -> d
         }
         if all(frame.empty for frame in frames.values()):
             continue
-        with matplotlib.rc_context(PLOT_STYLE):  # type: ignore[arg-type]
-            figure = Figure(figsize=(7.5, 4), layout="constrained")
-            axes = figure.subplots()
-            figure.legend(plot(axes, frames), list(frames), loc="outside right upper", frameon=False)
+        files[what] = folder / f"{name}-{what.replace(' ', '-')}.png"
+        with drawing(files[what]) as axes:
+            axes.figure.legend(plot(axes, frames), list(frames), loc="outside right upper", frameon=False)
             if trained and plot is _by_length:
                 axes.axvline(trained, color="gray", linestyle=":")
                 axes.text(trained, 1, " beyond the\n trained lengths", color="gray", va="top")
-            axes.grid(alpha=0.25)
-            files[what] = folder / f"{name}-{what.replace(' ', '-')}.png"
-            figure.savefig(files[what], dpi=110, metadata={"Software": None})
     return files
 
 
@@ -58,19 +51,14 @@ def _lines(axes: Axes, frames: Frames) -> list[Any]:
         low, high = frame.min(axis=1), frame.max(axis=1)
         axes.fill_between(frame.index, low, high, color=handles[-1].get_color(), alpha=0.15, linewidth=0)
     several = any(len(frame.columns) > 1 for frame in frames.values())
-    axes.set(ylim=_RANGE, ylabel="Exact match" + " (mean and range of seeds)" * several)
+    axes.set(ylim=RANGE, ylabel="Exact match" + " (mean and range of seeds)" * several)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return handles
 
 
 def _by_length(axes: Axes, frames: Frames) -> list[Any]:
     handles = _lines(axes, frames)
-    lengths = sorted({length for frame in frames.values() for length in frame.index})
-    if len(lengths) <= _MOST_TICKS and lengths[0] > 0 and lengths[-1] > 2 * len(lengths):
-        axes.set_xscale("log")
-        axes.set_xticks(lengths, list(map(str, lengths)))
-        axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("Length of the operands")
+    length_axis(axes, (length for frame in frames.values() for length in frame.index))
     return handles
 
 
@@ -88,6 +76,6 @@ def _by_task(axes: Axes, frames: Frames) -> list[Any]:
         handles += axes.plot(means[label], rows, linestyle="", marker=marker, markersize=5, alpha=0.8)
     short = [task_label(task) if task in TASKS else task for task in means.index]
     axes.set_yticks(rows, short)
-    axes.set(xlim=_RANGE, ylim=(-1, len(means)), xlabel="Exact match (mean of seeds)")
+    axes.set(xlim=RANGE, ylim=(-1, len(means)), xlabel="Exact match (mean of seeds)")
     axes.figure.set_figheight(min(max(3, 1 + 0.17 * len(means)), 100))  # type: ignore[union-attr]
     return handles

@@ -17,7 +17,7 @@ from numvalue.studies.study import Trial
 from numvalue.training.logs import logged
 from numvalue.training.recipe_files import load_recipe
 from numvalue.training.record import stored_recipe
-from numvalue.training.run import train
+from numvalue.training.run import run_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def _measure(trial: Trial, out: Path) -> results.Result:
     resumed, wall, core = in_use(out), time.perf_counter(), time.process_time()
     if resumed and load_recipe(stored_recipe(out)) != trial.recipe:  # `train` would let it go on to another length
         raise NumValueError(f"{out} was started with other settings. Delete that folder, or restore them.")
-    run = train(trial.recipe.model_dump(mode="json"), out=out, resume=resumed)
+    run = run_recipe(trial.recipe.model_dump(mode="json"), out, resume=resumed, longer=False)
     wall, core = time.perf_counter() - wall, time.process_time() - core
     assert run.results is not None
     longer = None

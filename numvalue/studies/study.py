@@ -7,29 +7,28 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from numvalue.data import Example, nupa
-from numvalue.data.nupa.generator import MAX_LENGTH
+from numvalue.data import Example
 from numvalue.errors import NumValueError, check_version, suggest
-from numvalue.eval.report import bucket
-from numvalue.training.recipe import FOR_ALL_METHODS, Recipe, Section
+from numvalue.eval.lengths import items_at
+from numvalue.training.recipe import FOR_ALL_METHODS, LONGER_KEYS, Length, Recipe, Section
 from numvalue.training.recipe_files import load_recipe, read_yaml, validated
 
 FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).with_name("built_in")
+_NO_LONGER = {f"eval.{key}": None for key in LONGER_KEYS}  # a study has its own `longer`
 
 Metric = Literal["exact_match", "digit_match", "dlength", "mape"]
 
 
 class Longer(Section):
-    lengths: Annotated[list[Annotated[int, Field(ge=1, le=MAX_LENGTH)]], Field(min_length=1)]
+    lengths: Annotated[list[Length], Field(min_length=1)]
     per_length: PositiveInt = 10
 
     def examples(self, recipe: Recipe) -> list[Example]:
         """The recipe's tasks at these lengths, each as far as its official buckets go."""
         options = recipe.data.nupa.model_dump(include={"tasks", "sig"})
         options.update(per_length=self.per_length, split=recipe.eval.split)
-        drawn = (nupa.generate(min_length=size, max_length=size, **options) for size in sorted(set(self.lengths)))
-        return [each for cell in drawn for each in cell if bucket(str(each.task), each.length or 0)]
+        return [each for length in sorted(set(self.lengths)) for each in items_at(length, **options)]
 
 
 class Trial(NamedTuple):
@@ -80,9 +79,11 @@ class Study(Section):
         for layer in (self.set, self.methods[label] or {}, overrides):
             if "training.seed" in layer:
                 raise NumValueError("A study sets training.seed itself. Name its seeds in seeds, or with --seed.")
+            if layer.get("eval.longer_lengths"):
+                raise NumValueError("A study scores longer lengths itself. Name them in longer.lengths.")
             changes = {key: value for key, value in changes.items() if key not in layer} | dict(layer)
         try:
-            recipe = load_recipe(self.recipe, {**changes, "training.seed": seed})
+            recipe = load_recipe(self.recipe, {**changes, "training.seed": seed, **_NO_LONGER})
             _check_options(recipe.method.name, self.methods[label] or {})
             self._check_tests(recipe)
         except NumValueError as error:

@@ -18,6 +18,8 @@ from numvalue import processes
 from numvalue.data import Example, nupa, read
 from numvalue.data.example import as_chat, context_of
 from numvalue.errors import NumValueError
+from numvalue.eval.lengths import ALIGNED, items_at
+from numvalue.eval.selection import length_of
 from numvalue.inference.rows import Row
 from numvalue.losses.targets import IGNORE
 from numvalue.training.recipe import Recipe
@@ -25,6 +27,7 @@ from numvalue.training.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 _VOCABULARY_SAMPLE = 10_000
+_LONGER_PER_LENGTH = 5
 _MOST_EXCLUDED = 100_000  # in a row: the stream then has nothing else left
 
 
@@ -61,6 +64,23 @@ class Splits:
                 "%d prompts of %s are also in the training file, and flatter the score.", seen, settings.file
             )
         return cls(recipe, train, _sample(test, settings.periodic_items), test, seen)
+
+    @property
+    def trained_lengths(self) -> tuple[int, int] | None:
+        """The least and the greatest of the NUPA stream."""
+        options = self.recipe.data.nupa
+        return (options.min_length, options.max_length) if self.train is None else None
+
+    def longer(self) -> dict[int, list[Example]]:
+        """The stream's tasks at each longer length that the test set lacks."""
+        if self.trained_lengths is None:
+            return {}
+        data, settings = self.recipe.data, self.recipe.eval
+        count = settings.longer_per_length or min(settings.per_length, _LONGER_PER_LENGTH)
+        options = {**data.nupa.model_dump(include={"tasks", "sig"}), "split": settings.split, "per_length": count}
+        lengths = set(settings.lengths_beyond(data.nupa.max_length)) - set(map(length_of, self.test))
+        drawn = {length: items_at(length, always=ALIGNED, **options) for length in sorted(lengths)}
+        return {length: list(map(as_chat, items)) if data.chat else items for length, items in drawn.items() if items}
 
     def stream(self, seed: str, excluded: frozenset[str]) -> Iterator[Example]:
         """NUPA's training split, less the prompts of an evaluation file."""

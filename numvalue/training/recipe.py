@@ -22,7 +22,7 @@ from numvalue.attach import check_options
 from numvalue.baselines.base import Rival
 from numvalue.baselines.table import RIVALS, build_rival
 from numvalue.data.nupa.answers import Sig
-from numvalue.data.nupa.generator import stream
+from numvalue.data.nupa.generator import MAX_LENGTH, stream
 from numvalue.errors import suggest
 from numvalue.losses.base import plain
 from numvalue.losses.composite import Composite
@@ -31,7 +31,10 @@ from numvalue.modeling.configuration import OPTIONS, needed_version
 FORMAT_VERSION = 2
 
 FOR_ALL_METHODS = ("name", "options", "losses", "cross_entropy", "split_digits")
+#: Keys of `eval` since format version 2. They change neither the training nor the test set.
+LONGER_KEYS = ("longer_lengths", "longer_per_length")
 Share = Annotated[float, Field(ge=0, lt=1)]
+Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 _ARGUMENT_TYPES = {field.name: field.type for field in fields(TrainingArguments) if field.init}
 _POSITIVE = (
     "per_device_train_batch_size",
@@ -222,6 +225,14 @@ class Eval(Section):
     split: Literal["test", "validation"] = "test"
     per_length: PositiveInt = 10
     periodic_items: PositiveInt = 256
+    longer_lengths: list[Length] | None = None
+    longer_per_length: PositiveInt | None = None
+
+    def lengths_beyond(self, trained: int) -> list[int]:
+        """Those of `longer_lengths` that are greater, or by default the next three of a fixed series."""
+        if self.longer_lengths is None:
+            return [length for length in (10, 15, 20, 40, 100, MAX_LENGTH) if length > trained][:3]
+        return sorted({length for length in self.longer_lengths if length > trained})
 
 
 class Recipe(Section):
@@ -241,6 +252,8 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         arguments, self.format_version = self.training.arguments, needed_version(dict(self.method))
+        if any(getattr(self.eval, key) is not None for key in LONGER_KEYS):
+            self.format_version = max(self.format_version, 2)
         if self.data.file is None and arguments.get("max_steps", 0) < 1:
             raise ValueError("the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file")
         if self.lora is not None and not self.backbone.pretrained:

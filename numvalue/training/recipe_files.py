@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from numvalue.data.files import read_text
 from numvalue.errors import NumValueError, check_version, suggest
 from numvalue.modeling.configuration import without_unused
-from numvalue.training.recipe import FORMAT_VERSION, Recipe
+from numvalue.training.recipe import FORMAT_VERSION, LONGER_KEYS, Recipe
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -74,6 +74,10 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
     return validated(Recipe, content, place)
 
 
+def built_in_name(source: RecipeSource) -> str | None:
+    return next((path.stem for path in _BUILT_IN.glob("*.yaml") if path.stem == str(source)), None)
+
+
 def read_yaml(kind: str, source: str | os.PathLike[str], built_in: Path) -> Any:
     """The content of a file, or of the one of that name in the folder `built_in`."""
     paths = {path.stem: path for path in built_in.glob("*.yaml")}
@@ -97,6 +101,7 @@ def validated(cls: type[_Model], content: dict[str, Any], place: str) -> _Model:
 def save_recipe(recipe: Recipe, path: Path) -> None:
     content = recipe.model_dump(mode="json")
     content["method"] = without_unused(content["method"])
+    content["eval"] = {key: each for key, each in content["eval"].items() if key not in LONGER_KEYS or each is not None}
     path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
 
 

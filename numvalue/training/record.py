@@ -14,13 +14,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue import processes
 from numvalue.errors import NumValueError, explaining
-from numvalue.eval.report import PREDICTIONS_FILE, RESULTS_FILE, headline
+from numvalue.eval.report import LONGER_FILE, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, headline
 from numvalue.folders import in_use, partial_path, read_json, write_json, writing
 from numvalue.lora.record import hub_id
 from numvalue.modeling.card import ANY_NAME, CARD_FILE, usage
 from numvalue.pretrained import MODEL_MARKS
 from numvalue.training.logs import LOG_FILE
-from numvalue.training.recipe import Recipe
+from numvalue.training.recipe import LONGER_KEYS, Recipe
 from numvalue.training.recipe_files import load_recipe, save_recipe
 
 logger = logging.getLogger(__name__)
@@ -28,18 +28,21 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 RECIPE_FILE, RUN_FILE = "recipe.yaml", "run.json"
 _PACKAGES = ("numvalue", "torch", "transformers", "tokenizers")
-# What a resumed run may change: how far it goes, and what it reports on the way.
-_MAY_CHANGE = (
-    "max_steps",
-    "num_train_epochs",
-    "save_",
-    "logging_",
-    "eval_",
-    "per_device_eval_",
-    "dataloader_num_workers",
-    "push_to_hub",
-    "hub_",
-)
+# What a resumed run may change, by how its key starts: how far it goes, and what it reports.
+_MAY_CHANGE = {
+    "training": (
+        "max_steps",
+        "num_train_epochs",
+        "save_",
+        "logging_",
+        "eval_",
+        "per_device_eval_",
+        "dataloader_num_workers",
+        "push_to_hub",
+        "hub_",
+    ),
+    "eval": LONGER_KEYS,
+}
 _SHARED = ("*.safetensors", "*.json", "*.jinja", "additional_chat_templates/*.jinja", "*.model", "merges.txt")
 _NAMED = (RECIPE_FILE, "modeling_numvalue.py")
 
@@ -55,7 +58,17 @@ def has_begun(folder: Path) -> bool:
     return in_use(folder) and bool(stored_recipe(folder))
 
 
-def start(folder: Path, recipe: Recipe, seed: int) -> None:
+def built_in(folder: Path) -> str | None:
+    """The name of the built-in recipe that the run began with, if it has noted one."""
+    return _facts(folder).get("built_in") if (folder / RUN_FILE).exists() else None
+
+
+def _facts(folder: Path) -> dict[str, Any]:
+    problem = "is missing or damaged. Restore it, or start anew with another --out."
+    return read_json(folder / RUN_FILE, FORMAT_VERSION, problem)
+
+
+def start(folder: Path, recipe: Recipe, seed: int, built_in: str | None) -> None:
     """The recipe comes first: with it alone, the run can be resumed."""
     draft = partial_path(folder / RECIPE_FILE)
     save_recipe(recipe, draft)
@@ -63,7 +76,7 @@ def start(folder: Path, recipe: Recipe, seed: int) -> None:
     packages = _PACKAGES if recipe.lora is None else (*_PACKAGES, "peft")
     versions = {"python": platform.python_version(), **{name: version(name) for name in packages}}
     facts = {"seed": seed, "processes": processes.count(), "versions": versions, "sha256": digests(recipe)}
-    write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **facts})
+    write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **facts, "built_in": built_in})
 
 
 def check_same_run(folder: Path, recipe: Recipe) -> None:
@@ -73,15 +86,14 @@ def check_same_run(folder: Path, recipe: Recipe) -> None:
         old, new = before[section] or {}, now[section] or {}
         for key in {**old, **new}:
             was, asked = old.get(key), new.get(key)
-            if was != asked and not (section == "training" and key.startswith(_MAY_CHANGE)):
+            if was != asked and not key.startswith(_MAY_CHANGE.get(section, ())):
                 raise NumValueError(
                     f"{folder} was started with {section}.{key} = {was!r}, not {asked!r}. "
                     "Resume without a recipe and without that setting, or start anew with another --out."
                 )
     if not (folder / RUN_FILE).exists() and not (folder / LOG_FILE).exists():
         return  # it was killed before its first step
-    problem = "is missing or damaged. Restore it, or start anew with another --out."
-    facts = read_json(folder / RUN_FILE, FORMAT_VERSION, problem)
+    facts = _facts(folder)
     if facts.get("sha256") != digests(recipe):
         raise NumValueError(f"A data file has changed since {folder} was started. Restore it, or choose another --out.")
     if (count := facts.get("processes", 1)) != processes.count():
@@ -104,13 +116,19 @@ def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokeni
     draft = partial_path(folder / "model")
     model.save_pretrained(draft)  # not trainer.save_model, which adds a pickle
     tokenizer.save_pretrained(draft)
-    for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, *MODEL_MARKS):
+    for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, LONGER_FILE, PLOT_FILE, *MODEL_MARKS):
         (folder / name).unlink(missing_ok=True)
     for path in sorted(draft.iterdir(), key=lambda path: path.name in MODEL_MARKS):
         if (folder / path.name).is_dir():  # a tokenizer's further chat templates
             shutil.rmtree(folder / path.name)
         path.replace(folder / path.name)
     draft.rmdir()
+
+
+def write_plot(folder: Path, results: dict[str, Any], trained: tuple[int, int] | None) -> None:
+    from numvalue.eval.plots import draw_run  # matplotlib is slow to import, and only one process needs it
+
+    draw_run(results, trained, folder / PLOT_FILE)
 
 
 def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any] | None) -> None:

@@ -13,8 +13,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArgum
 
 from numvalue import processes
 from numvalue.data import Example
-from numvalue.errors import NumValueError
 from numvalue.eval import report
+from numvalue.eval.lengths import score_longer
 from numvalue.eval.runner import answer
 from numvalue.folders import next_free, reserved, unused
 from numvalue.inference.complete import Questions
@@ -27,8 +27,9 @@ from numvalue.training.checkpoints import Interrupts, Start, find_start
 from numvalue.training.data import Collator, Splits, StreamedRows
 from numvalue.training.logs import Reporter, logged, write_log
 from numvalue.training.models import build_model, model_options
+from numvalue.training.origin import source_of
 from numvalue.training.recipe import Recipe
-from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, load_recipe
+from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, built_in_name, load_recipe
 from numvalue.training.trainer import RecipeTrainer
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _IN_USE = "Choose another --out, or add --resume to go on with the run in it."
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. `results` are those of `evaluate`, or None if the recipe holds nothing out."""
+    """A finished run. `results` are those of `evaluate` and `longer`, or None if the recipe holds nothing out."""
 
     folder: Path
     model: PreTrainedModel
@@ -59,9 +60,22 @@ def train(
         recipe: a built-in name, a YAML file or a dict. By default `nupa-quick`, or the resumed run's own.
         out: a folder that is not in use. By default a new one under `runs/`.
         overrides: values by dotted key, such as `{"training.max_steps": 100}`.
-        resume: go on from the last whole checkpoint in `out`.
+        resume: go on from the last whole checkpoint in `out`. A run of a built-in recipe keeps its stored one.
     """
-    settings = load_recipe(_source(recipe, out, resume), overrides)
+    return run_recipe(recipe, out, overrides, resume=resume, longer=True)
+
+
+def run_recipe(
+    recipe: RecipeSource | None,
+    out: str | os.PathLike[str] | None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    resume: bool,
+    longer: bool,
+) -> Run:
+    """`train`. A study turns `longer` off, and scores lengths of its own."""
+    source = source_of(recipe, out, overrides, resume)
+    settings = load_recipe(source, overrides)
     connect(settings)
     folder, begun = processes.on_main(lambda: _folder(recipe, out, resume))
     interrupts = Interrupts(record.resume_command(folder, processes.count()))
@@ -82,6 +96,8 @@ def train(
         test = Questions.of(splits.test, tokenizer, model.config)
         trainer = _trainer(model, tokenizer, splits, arguments, interrupts)
         start.check(folder, trainer.last_step)
+    if recipe is not None and source is not recipe:
+        logger.info("Going on with the recipe stored in %s: the built-in %s may have changed since.", source, recipe)
     if settings.warmup_steps >= trainer.last_step:
         logger.warning("method.warmup_steps covers the whole run, so only numvalue's own parts will be trained.")
     repository = processes.on_main(lambda: record.open_repository(settings))
@@ -91,7 +107,7 @@ def train(
         with processes.together():
             if processes.is_main():
                 stack.enter_context(reserved(folder))
-                _begin(folder, settings, arguments.seed, start, begun)
+                _begin(folder, settings, arguments.seed, start, begun, built_in_name(source))
         trained = f"{model.num_parameters(only_trainable=True):,}"
         logger.info("Training %s parameters in %s, from step %d.", trained, folder, start.step)
         if start.step < trainer.last_step:
@@ -115,20 +131,15 @@ def train(
             size = arguments.per_device_eval_batch_size
             with trainer.accelerator.autocast():
                 results = answer(model, tokenizer, test, batch_size=size, progress=True, sharded=True)
-            results["seen_in_training"] = splits.seen
+                results["seen_in_training"] = splits.seen
+                if longer and (items := splits.longer()):
+                    results["longer"] = score_longer(model, tokenizer, items, size)
             processes.on_main(lambda: report.save(results, folder))
+            processes.on_main(lambda: record.write_plot(folder, results, splits.trained_lengths))
         processes.on_main(lambda: record.write_card(folder, settings, step, results))
         if repository is not None:
             processes.on_main(lambda: record.push(folder, settings, repository))
     return Run(folder, model, tokenizer, results)
-
-
-def _source(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, resume: bool) -> RecipeSource:
-    if not resume:
-        return DEFAULT_RECIPE if recipe is None else recipe
-    if out is None:
-        raise NumValueError("--resume needs the run's folder. Name it with --out.")
-    return record.stored_recipe(Path(out)) if recipe is None else recipe
 
 
 def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, bool]:
@@ -143,11 +154,11 @@ def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, res
     return Path(out), begun
 
 
-def _begin(folder: Path, recipe: Recipe, seed: int, start: Start, begun: bool) -> None:
+def _begin(folder: Path, recipe: Recipe, seed: int, start: Start, begun: bool, built_in: str | None) -> None:
     if not begun:
         unused(folder, _IN_USE)  # another run may have taken it while this one loaded
     checkpoints.sweep(folder)
-    record.start(folder, recipe, seed)
+    record.start(folder, recipe, seed, record.built_in(folder) if begun else built_in)
     write_log(folder, [entry for entry in logged(folder) if entry["step"] <= start.step])
 
 

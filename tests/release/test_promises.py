@@ -58,7 +58,7 @@ def test_a_stored_runs_results_are_those_of_its_predictions(version, name, least
 
 
 def test_a_stored_recipe_trains(version):
-    run = numvalue.train("run/recipe.yaml", out="again", overrides={"training.max_steps": 1})
+    run = numvalue.train("run/recipe.yaml", out="again", overrides={"training.max_steps": 1, "eval.longer_lengths": []})
 
     assert run.model.config.place_values and run.tokenizer.get_vocab() == numvalue.load("run")[1].get_vocab()
 
@@ -94,7 +94,7 @@ def test_an_old_places_folder_loads_as_the_main_class_and_is_saved_as_one(versio
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
 def test_an_old_places_folder_can_be_trained_further(version, lora):
     changes = {"backbone": {"name": "places"}, "lora": lora, "training.max_steps": 1, "training.learning_rate": 1e-6}
-    changes.update({"training.muon": None, "eval.per_length": 10})
+    changes.update({"training.muon": None, "eval.per_length": 10, "eval.longer_lengths": []})
 
     run = numvalue.train("places/recipe.yaml", out="further", overrides=changes)
 
@@ -115,5 +115,6 @@ def test_a_run_writes_what_the_release_wrote_unless_it_is_a_places_model(version
     assert Path("again/recipe.yaml").read_text() == Path(name, "recipe.yaml").read_text().replace(
         "max_steps: 400", "max_steps: 1"
     )
+    assert list(json.loads(Path("again/results.json").read_text())["longer"]["by_length"]) == ["10", "15", "20"]
     assert (keys("again") == keys(name)) == (name == "run")
     assert json.loads(Path("again/config.json").read_text())["format_version"] == 1 + (name == "places")

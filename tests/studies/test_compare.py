@@ -18,6 +18,7 @@ BUILT_IN = sorted(path.stem for path in Path(numvalue.__file__).parent.glob("stu
 
 @pytest.fixture
 def study(tiny_recipe):
+    tiny_recipe["eval"]["longer_lengths"] = [4]  # a study passes over it
     return {
         "recipe": tiny_recipe,
         "methods": {"Plain": {"method.name": "plain"}, "_a|<b> $x^$": None},
@@ -52,6 +53,7 @@ def test_a_study_goes_on_piece_by_piece_from_its_results_alone(compare):
     assert set(stored()) == {"plain-seed1", "plain-seed2"} and "Not yet run" in first.out
     result, scored = stored()["plain-seed1"], json.loads(Path("out/runs/plain-seed1/results.json").read_text())
     assert result["test"]["metrics"]["dlength"] == scored["dlength"]
+    assert "longer" not in scored and "eval.longer_lengths" not in result["settings"]
     assert (result["steps"], list(result["curve"]), list(result["longer"]["by_bucket"])) == (6, ["3", "6"], ["S", "M"])
     assert json.loads(Path("out/runs/plain-seed2/run.json").read_text())["seed"] == 2
 
@@ -134,6 +136,7 @@ def test_a_run_that_another_process_holds_or_that_fails_does_not_stop_the_others
         ({"longer": {"lengths": [150]}}, (), "past NUPA's buckets"),
         ({"format_version": 2}, (), "reads versions up to 1"),
         ({}, ("--set", "training.seed=3"), "with --seed"),
+        ({}, ("--set", "eval.longer_lengths=[9]"), "Name them in longer.lengths"),
         ({}, ("--only", "plan"), "no method 'plan'"),
         ({}, ("--no-train",), "holds no result"),
     ],

@@ -67,6 +67,7 @@ def words(tmp_path, tiny_recipe):
 def test_a_launcher_trains_the_stream_as_one_process_does(tiny_recipe, loopback, tmp_path, monkeypatch, launcher):
     monkeypatch.chdir(tmp_path)
     del tiny_recipe["training"]["ddp_find_unused_parameters"]
+    tiny_recipe["eval"].update(longer_lengths=[4, 200], longer_per_length=2)  # 200 is past the context
     Path("tiny.yaml").write_text(yaml.safe_dump(tiny_recipe))
     host, port = loopback["MASTER_ADDR"], loopback["MASTER_PORT"]
     start = {
@@ -84,6 +85,8 @@ def test_a_launcher_trains_the_stream_as_one_process_does(tiny_recipe, loopback,
     assert json.loads(done.stdout) == json.loads(Path("runs/tiny/results.json").read_text())
     assert done.stderr.count("Saved in") == done.stderr.count("Training ") == 1
     assert_same_run(numvalue.train(tiny_recipe, out="one", overrides={"training.use_cpu": True}).folder, "runs/tiny")
+    assert lines("runs/tiny/predictions-longer.jsonl") == lines("one/predictions-longer.jsonl")
+    assert done.stderr.count("Not scored at length 200") == 1 and Path("runs/tiny/by-length.png").exists()
 
 
 @pytest.mark.usefixtures("words")

@@ -1,0 +1,58 @@
+"""A run's plot of exact match by length, and what a study's plots share with it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from numvalue.eval.lengths import curves
+from numvalue.eval.report import PLOT_STYLE
+from numvalue.folders import partial_path
+
+RANGE = (-0.02, 1.02)
+_MOST_TICKS = 20
+
+
+@contextmanager
+def drawing(path: Path) -> Iterator[Axes]:
+    """Axes that are saved as a PNG at the block's end."""
+    with matplotlib.rc_context(PLOT_STYLE):  # type: ignore[arg-type]
+        figure = Figure(figsize=(7.5, 4), layout="constrained")
+        axes = figure.subplots()
+        yield axes
+        axes.grid(alpha=0.25)
+        figure.savefig(partial_path(path), dpi=110, metadata={"Software": None})
+    partial_path(path).replace(path)
+
+
+def length_axis(axes: Axes, shown: Iterable[int]) -> None:
+    """Logarithmic where a few lengths lie far apart."""
+    lengths = sorted(set(shown))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if len(lengths) <= _MOST_TICKS and lengths[0] > 0 and lengths[-1] > 2 * len(lengths):
+        axes.set_xscale("log")
+        axes.set_xticks(lengths, list(map(str, lengths)))
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel("Length of the operands")
+
+
+def draw_run(results: dict[str, Any], trained: tuple[int, int] | None, path: Path) -> None:
+    """`trained` is the least and the greatest length trained on, if known. A mean over fewer tasks is hollow."""
+    found = curves(results)
+    with drawing(path) as axes:
+        for (label, curve), marker in zip(found.items(), "os", strict=False):
+            means = curve["exact_match"]
+            (line,) = axes.plot(means, marker=marker, markersize=5, label=label)
+            axes.plot(means[~curve["whole"]], marker, markersize=5, color=line.get_color(), markerfacecolor="white")
+        if not all(curve["whole"].all() for curve in found.values()):
+            axes.plot([], "o", markersize=5, color="gray", markerfacecolor="white", label="only some of them")
+        if trained is not None:
+            axes.axvspan(trained[0] - 0.1, trained[1] + 0.1, color="gray", alpha=0.15, label="trained lengths")
+        length_axis(axes, next(iter(found.values())).index)
+        axes.set(ylim=RANGE, ylabel="Exact match")
+        axes.figure.legend(loc="outside right upper", frameon=False)

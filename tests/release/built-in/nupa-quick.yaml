@@ -1,0 +1,56 @@
+# The paper's method, with place values, on all 41 NUPA tasks, in about ten minutes on two CPU cores.
+format_version: 1
+backbone:
+  model_type: qwen3  # it normalises queries and keys, which suits Muon's large steps
+  config:
+    num_hidden_layers: 4
+    hidden_size: 64
+    intermediate_size: 128
+    num_attention_heads: 4
+    num_key_value_heads: 4
+    head_dim: 16
+    max_position_embeddings: 1024
+  init: ordered_digits
+  attn_implementation: eager  # on a CPU, faster than SDPA for rows this short
+method:
+  name: numvalue
+  encoder: mlp
+  place_values: true  # these two are our additions: see docs/results.md
+  emitted_places: true
+  overflow: fallback  # official files have operands of up to 100 digits, and should still be scored
+data:
+  nupa:
+    tasks: base
+    min_length: 1
+    max_length: 7
+    # Scores count all tasks alike. Training spends little on those that this budget cannot learn,
+    # and less on those that it learns at once.
+    task_weights:
+      multiply_hard: 0.05
+      mod: 0.1
+      add: 1.5
+      sub: 1.5
+      digit_add: 1.5
+      add_Fraction_Fraction_Fraction: 0.05
+      sub_Fraction_Fraction_Fraction: 0.05
+      truediv_Fraction_Fraction_Fraction: 0.05
+      to_float: 0.5
+      to_scient: 0.5
+      length: 0.3
+  length_pool: 8
+training:
+  max_steps: 2500
+  per_device_train_batch_size: 64
+  muon:
+    learning_rate: 0.015
+    embedding_learning_rate: 0.025
+    momentum: 0.9
+    weight_decay: 0.05
+  learning_rate: 0.006
+  adam_beta2: 0.95
+  warmup_steps: 0.025
+  lr_scheduler_type: linear
+  per_device_eval_batch_size: 128
+eval:
+  per_length: 10
+  periodic_items: 256

@@ -1,0 +1,108 @@
+"""How a run ends: longer lengths, and a table and a plot by length."""
+
+import json
+from pathlib import Path
+
+import pytest
+from matplotlib.figure import Figure
+from matplotlib.image import imread
+
+import numvalue
+from numvalue.data.nupa.generator import split_of
+from numvalue.eval import lengths, plots
+from numvalue.training.data import Splits
+from numvalue.training.recipe_files import load_recipe, save_recipe
+
+ADD, LENGTH = "add_Integer_Integer_Integer", "length_Integer_none_int"
+
+
+@pytest.fixture
+def tiny_recipe(tiny_recipe):
+    tiny_recipe["training"].update(max_steps=1, eval_strategy="no")
+    tiny_recipe["eval"].update(per_length=1)
+    return tiny_recipe
+
+
+def lines(path):
+    return list(map(json.loads, Path(path).read_text().splitlines()))
+
+
+@pytest.mark.plot
+def test_longer_lengths_are_scored_apart_and_those_past_a_limit_are_left_out(cli):
+    cli("train", "tiny.yaml", "--out", "run")
+    before, answers = json.loads(Path("run/results.json").read_text()), lines("run/predictions.jsonl")
+
+    printed = cli("train", "--out", "run", "--resume", "--set", "eval.longer_lengths=[2, 5, 40, 200]")
+
+    results = json.loads(Path("run/results.json").read_text())
+    longer = results.pop("longer")
+    assert results == before and lines("run/predictions.jsonl") == answers
+    assert {length: each["items"] for length, each in longer["by_length"].items()} == {"5": 3}
+    assert longer["aligned_by_length"]["5"]["items"] == 1 and "predictions" not in longer
+    assert [each["length"] for each in lines("run/predictions-longer.jsonl")] == [5] * 3
+    assert "40 integer digits" in longer["left_out"]["40"] and "context holds 256" in longer["left_out"]["200"]
+    assert printed.err.count("Not scored") == 1 and "at length 40, 200." in printed.err
+    assert "longer: 5" in printed.out and imread("run/by-length.png").std() > 0
+
+    printed = cli("train", "--out", "run", "--resume", "--set", "eval.longer_lengths=[200]")
+
+    assert json.loads(Path("run/results.json").read_text())["longer"]["items"] == 0
+    assert "Exact match by length" in printed.out and not Path("run/predictions-longer.jsonl").exists()
+
+
+@pytest.mark.plot
+def test_a_run_on_a_file_gets_a_plot_and_no_longer_items(tiny_recipe, tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,completion\nno number,1\n12 =,2\n")
+    overrides = {"data.file": tmp_path / "a.csv", "eval.file": tmp_path / "a.csv", "eval.longer_lengths": [10]}
+
+    run = numvalue.train(tiny_recipe, out=tmp_path / "run", overrides=overrides)
+
+    assert "longer" not in run.results and imread(run.folder / "by-length.png").std() > 0
+
+
+def test_only_aligned_tasks_go_past_their_official_lengths(tiny_recipe):
+    changes = {"data.nupa": {"tasks": "add,mod,length", "max_length": 2}, "eval.split": "validation"}
+
+    longer = Splits.of(load_recipe(tiny_recipe, {**changes, "eval.longer_lengths": [20, 21, 101]})).longer()
+
+    sums = {ADD, "add_Float_Float_Float"}
+    assert [len(items) for items in longer.values()] == [7, 4, 2] and {each.task for each in longer[101]} == sums
+    assert {split_of(each.prompt) for items in longer.values() for each in items} == {"validation"}
+    assert len(lengths.ALIGNED) == 14
+
+
+@pytest.mark.parametrize(
+    ("given", "trained", "expected", "version"),
+    [(None, 7, [10, 15, 20], 1), (None, 20, [40, 100, 200], 1), ([40, 10, 40], 10, [40], 2), ([], 7, [], 2)],
+)
+def test_the_lengths_lie_beyond_the_trained_ones_and_are_stored_only_if_named(
+    tiny_recipe, tmp_path, given, trained, expected, version
+):
+    recipe = load_recipe(tiny_recipe, {"eval.longer_lengths": given})
+    save_recipe(recipe, tmp_path / "recipe.yaml")
+
+    assert (recipe.eval.lengths_beyond(trained), recipe.format_version) == (expected, version)
+    assert ("longer" in (tmp_path / "recipe.yaml").read_text()) == (given is not None)
+    assert load_recipe(tmp_path / "recipe.yaml") == recipe
+
+
+def test_table_and_plot_show_both_means_and_mark_one_over_fewer_tasks(tmp_path, monkeypatch):
+    def records(*rows):
+        return [dict(zip(("task", "length", "exact_match"), row, strict=True)) for row in rows]
+
+    longer = {"predictions": records((ADD, 40, 1), (ADD, 40, 0), (ADD, 40, 0), (ADD, 40, 0)), "by_length": {"40": {}}}
+    results, figures = {"predictions": records((ADD, 3, 1), (LENGTH, 3, 0)), "longer": longer}, []
+    monkeypatch.setattr(Figure, "savefig", lambda self, path, **_: (figures.append(self), path.touch()))
+
+    columns = {column.header: list(column.cells) for column in lengths.table(results).columns}
+    plots.draw_run(results, (1, 3), tmp_path / "plot.png")
+
+    assert columns == {
+        "length": ["3", "longer: 40"],
+        "all tasks (2)": ["0.500", "0.250 (only 1)"],
+        "aligned tasks (1)": ["1.000", "0.250"],
+    }
+    (axes,) = figures[0].axes
+    every, hollow, aligned = (line.get_xydata().tolist() for line in axes.lines[:3])
+    assert (every, hollow, aligned) == ([[3, 0.5], [40, 0.25]], [[40, 0.25]], [[3, 1], [40, 0.25]])
+    assert axes.patches[0].get_bbox().intervalx == pytest.approx([0.9, 3.1])
