@@ -46,6 +46,10 @@ TOY_PAPER = [
     *SHORT_RUN[1:],
 ]
 LOSSES = dict.fromkeys(["ntl_was", "ntl_cdf", "ntl_number", "del", "dist2", "smmd", "emd"], 0.1)
+METHODS = {
+    "GRU, place values": {"encoder": "gru", "place_values": True, "emitted_places": True},
+    "MLP, place attention": {"encoder": "mlp", "place_attention": True},
+}
 
 
 def distance(ours, exact):
@@ -85,19 +89,17 @@ def cross_entropy(loss, logits, labels):
 
 def checks(options):
     """bf16 is coarse, so a fast path passes if it is about as near to float32 as the plain path is."""
-    table("Fast path", "Encoder", "Its error", "The plain path's", "Passes")
+    table("Fast path", "Method", "Its error", "The plain path's", "Passes")
     passed = []
 
     def judge(name, fast, plain, exact):
         ours, theirs = (max(map(distance, each, exact)) for each in (fast, plain))
         passed.append(ours <= 2 * theirs + 2e-3)
-        row(name, encoder, f"{ours:.1e}", f"{theirs:.1e}", "yes" if passed[-1] else "NO")
+        row(name, method, f"{ours:.1e}", f"{theirs:.1e}", "yes" if passed[-1] else "NO")
 
-    for encoder in ENCODERS:
+    for method, attached in METHODS.items():
         sizes = {**(TOY if options.toy else SMALL), "initializer_range": 0.1}
-        model, tokenizer = fresh_llama(
-            encoder, sizes, torch.bfloat16, losses=LOSSES, place_values=True, emitted_places=True
-        )
+        model, tokenizer = fresh_llama(sizes=sizes, dtype=torch.bfloat16, losses=LOSSES, **attached)
         exact, pairs = copy.deepcopy(model.to(DEVICE)).float(), sums(range(25, 86, 20))
         batch = training_batch(tokenizer, pairs, DEVICE)
         references = step(model, batch, "full"), step(exact, batch, "full")

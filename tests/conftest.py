@@ -73,15 +73,27 @@ def make_backbone(base_tokenizer):
 def make_model(make_backbone, base_tokenizer):
     def make(backbone=None, **options):
         backbone = make_backbone() if backbone is None else backbone
-        return numvalue.attach(backbone, base_tokenizer, **{"encoder_size": 16, **options})[0]
+        model = numvalue.attach(backbone, base_tokenizer, **{"encoder_size": 16, **options})[0]
+        if model.config.place_attention:  # these start at zero, where they would hide a wrong state
+            for weight in (model.num_attention.by_state, model.num_projection.top.linear.weight):
+                torch.nn.init.normal_(torch.empty(0) if weight is None else weight, std=0.3)
+        return model
 
     return make
 
 
-@pytest.fixture(params=["gru", "mlp", "mlp with place values", "mlp with emitted places"])
+MODELS = {
+    "gru": {},
+    "place values": {"encoder": "mlp", "place_values": True},
+    "emitted places": {"encoder": "mlp", "place_values": True, "emitted_places": True},
+    "place attention": {"encoder": "mlp", "place_attention": True},
+    "one pass": {"encoder": "mlp", "place_attention": True, "projection": False},
+}
+
+
+@pytest.fixture(params=MODELS)
 def model(request, make_model):
-    name = request.param
-    return make_model(encoder=name[:3], place_values="place" in name, emitted_places="emitted" in name)
+    return make_model(**MODELS[request.param])
 
 
 @pytest.fixture

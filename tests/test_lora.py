@@ -70,6 +70,7 @@ def test_an_adapter_holds_our_parts_and_survives_loading_and_merging(kind, tied,
         "encoder": "mlp",
         "place_values": True,
         "emitted_places": True,
+        "place_attention": tied,
         "rec_weight": 0.5,
         "cross_entropy": "tfidf",
     }
@@ -93,7 +94,7 @@ def test_an_adapter_holds_our_parts_and_survives_loading_and_merging(kind, tied,
     after = merged.state_dict()
     assert after.keys() == before.keys()
     moved = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
-    assert moved == {"backbone", "num_encoder", "num_projection", "objective"}
+    assert moved == {"backbone", "num_encoder", "num_projection", "objective", *["num_attention"] * tied}
     rows = (before["backbone.lm_head.weight"] != after["backbone.lm_head.weight"]).any(1)
     assert rows.nonzero().flatten().tolist() == [merged.config.num_token_id]
     assert (merged.get_input_embeddings().weight is merged.get_output_embeddings().weight) == tied

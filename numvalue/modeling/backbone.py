@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from numvalue.errors import NumValueError
 from numvalue.losses.targets import Targets
+from numvalue.modeling.bias import check_implementation
 from numvalue.modeling.compat import around_backbone, eager
 from numvalue.modeling.feed import Feed
 
@@ -62,6 +63,7 @@ class _Hooks:
         self.feed, self.select, inputs = request
         text = {"input_ids": self.feed.ids, "attention_mask": self.feed.mask, "position_ids": self.feed.positions}
         if self.feed.placed is not None:
+            check_implementation(backbone)
             text |= self.feed.placed.arguments(*self.feed[:3])
         self.arguments = {name: each for name, each in {**text, **inputs}.items() if each is not None}
         self.thread = threading.get_ident()  # while our hooks are on, other threads' calls also run them

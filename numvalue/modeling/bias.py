@@ -16,6 +16,7 @@ from numvalue.errors import NumValueError
 from numvalue.modeling.compat import CACHE
 
 KEYWORD = "numvalue_bias"
+GAIN = 10  #: the tables are stored this much smaller, so that they learn this much faster than other weights
 _IMPLEMENTATIONS = ("eager", "sdpa")  # those that take a mask of any values
 
 
@@ -34,7 +35,7 @@ class Bias(NamedTuple):
     def of_layer(self, layer: Tensor, states: Tensor) -> Tensor:
         """(B, H, Q, K), from the layer's index (1,) and its input (B, Q, hidden size)."""
         layer = layer.to(self.tables.device, non_blocking=True)
-        table = self.offsets.to(states.device) + self.tables.index_select(0, layer).to(states.device)
+        table = self.offsets.to(states.device).add(self.tables.index_select(0, layer).to(states.device), alpha=GAIN)
         if self.by_state is not None:
             moved = F.linear(states, self.by_state.index_select(0, layer)[0].to(states))
             table = table + moved.unflatten(2, (table.shape[1], -1)).transpose(1, 2)
@@ -45,6 +46,14 @@ class Bias(NamedTuple):
 def attention_layers(backbone: nn.Module) -> list[Any]:
     """Its causal self-attention modules."""
     return [each for each in backbone.modules() if vars(each).get("is_causal") and hasattr(each, "layer_idx")]
+
+
+def check_implementation(backbone: Any) -> None:
+    if (implementation := backbone.config.get_text_config()._attn_implementation) not in _IMPLEMENTATIONS:
+        raise NumValueError(
+            f"{implementation} takes no bias, which place attention needs. "
+            "Load the model with attn_implementation='sdpa' or 'eager'."
+        )
 
 
 def connect(backbone: nn.Module) -> list[Any]:
@@ -60,11 +69,6 @@ def _add_to_mask(index: Tensor, layer: Any, args: tuple[Any, ...], kwargs: dict[
     if KEYWORD not in kwargs:
         return None
     kwargs = dict(kwargs)
-    if (implementation := layer.config._attn_implementation) not in _IMPLEMENTATIONS:
-        raise NumValueError(
-            f"{implementation} takes no bias, which place attention needs. "
-            "Load the model with attn_implementation='sdpa' or 'eager'."
-        )
     bias = kwargs.pop(KEYWORD).of_layer(index, args[0] if args else kwargs["hidden_states"])
     mask, (queries, keys), first = kwargs["attention_mask"], bias.shape[2:], 0
     cache = kwargs.get(CACHE, kwargs.get("layer_past"))
@@ -73,5 +77,5 @@ def _add_to_mask(index: Tensor, layer: Any, args: tuple[Any, ...], kwargs: dict[
         bias = F.pad(bias, (-first, first + width - keys))
     if mask is None:  # SDPA would have made a causal one
         mask = bias.new_ones(bias.shape[2:], dtype=torch.bool).tril(keys - queries - first)
-    hidden = torch.finfo(bias.dtype).min
-    return args, {**kwargs, "attention_mask": bias.where(mask, hidden) if mask.dtype == torch.bool else bias + mask}
+    kwargs["attention_mask"] = bias.where(mask, -torch.inf) if mask.dtype == torch.bool else bias + mask
+    return args, kwargs

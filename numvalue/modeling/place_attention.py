@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from numvalue.modeling.bias import KEYWORD, Bias
+from numvalue.modeling.bias import GAIN, KEYWORD, Bias
 from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.marks import EXPONENT, SCALE, WORD, Marks
@@ -25,7 +25,6 @@ Options = dict[str, Any]  # those of `PlaceOptions`
 #: A key's buckets: a word, part of an exponent, a digit far below or far above, and then each near d, upwards.
 _NO_BIAS, _OF_EXPONENT, _BELOW, _ABOVE, _NEAR = range(5)
 _HIDDEN = -1e4  # exactly zero after the softmax, and finite in float16
-_GAIN = 10  # the tables are stored this much smaller, so that they learn this much faster than other weights
 _PLACES, _INDICES = 2, 7  # the greatest place and index that have a vector of their own
 
 
@@ -42,8 +41,8 @@ class Placed(NamedTuple):
         marks, count = Marks.of(self.marks), ids.shape[1]
         if mask is None:  # without one, transformers takes a repeated position for the start of a packed text
             mask = torch.ones_like(marks.part)
-        if positions is None:
-            positions = (mask.long().cumsum(1)[:, -count:] - 1).clamp(min=0)
+        if positions is None:  # from each row's first real token
+            positions = (mask.long().cummax(1).values.cumsum(1)[:, -count:] - 1).clamp(min=0)
         if self.options["shared_position"]:
             positions = positions - marks.merged[:, -count:]
         bias = {KEYWORD: self._bias(marks, count)} if self.options["bias"] else {}
@@ -106,7 +105,7 @@ class PlaceAttention(nn.Module):
         self.options: Options = config.place_attention
         layers, heads, width = attention_shape(config)
         tables = _peaked(self.options, layers, heads)[..., 1:]  # the first bucket has no weight
-        self.tables = nn.Parameter(tables.contiguous() / _GAIN)
+        self.tables = nn.Parameter(tables.contiguous() / GAIN)
         self.by_state = nn.Parameter(torch.zeros(*tables.shape, width)) if self.options["by_state"] else None
         self.vectors = nn.Embedding(2 * _PLACES + 1 + _INDICES + 1 + 2, config.embedding_size)
         nn.init.normal_(self.vectors.weight, std=config.embedding_rms / 2)
@@ -118,7 +117,7 @@ class PlaceAttention(nn.Module):
         place = marks.place.clamp(-_PLACES, _PLACES) + _PLACES
         index = marks.index.clamp(max=_INDICES) + 2 * _PLACES + 1
         added = self.vectors(torch.stack([place, index])).sum(0) * marks.is_digit[..., None]
-        tables = F.pad(self.tables * _GAIN, (1, 0))[:, :, None]
+        tables = F.pad(self.tables, (1, 0))[:, :, None]  # reentrant checkpointing goes back through this for each layer
         by_state = None if self.by_state is None else F.pad(self.by_state, (0, 0, 1, 0)).flatten(1, 2)
         if self.training:  # DDP and FSDP wait for a gradient of each weight, even where no layer uses the bias
             added = added + 0 * (tables.sum() + (0 if by_state is None else by_state.sum()))

@@ -107,6 +107,7 @@ def place_attention_obstacle(backbone: Any) -> str:
 
     handles = bias.connect(backbone)
     try:
+        bias.check_implementation(backbone)
         trials = [_TrialBias(attention_shape(backbone.config), size) for size in (0, 9)]
         with _in_eval_mode(backbone):
             if not torch.allclose(run(None), run(ids - 2), atol=1e-3):

@@ -116,6 +116,39 @@ def test_a_family_attaches_trains_generates_and_reloads(family, base_tokenizer, 
     assert_close(decoded(*numvalue.load(tmp_path), prompts), cached)
 
 
+@pytest.mark.parametrize("family", "gpt2 gpt_neox gptj opt gemma3_text mistral deepseek_v3 gpt_oss lfm2".split())  # noqa: SIM905
+def test_a_family_takes_place_attention(family, base_tokenizer, encode, tmp_path):
+    backbone = tiny(family, len(base_tokenizer))
+    words = torch.tensor([base_tokenizer.encode("it is so and so")])
+    before = copy.deepcopy(backbone)(input_ids=words).logits
+
+    model, tokenizer = numvalue.attach(backbone, base_tokenizer, encoder_size=16, place_attention=True)
+
+    assert_close(model(words).logits[..., :-1], before)
+    plain, fast = (trained(model, encode(*ROWS), way) for way in ("full", "auto"))
+    assert_close(fast, plain, atol=2e-4, rtol=1e-3)
+    assert fast[1]["num_attention.tables"][-1].any()
+    prompts = [prompt for prompt, _ in ROWS[:2]]
+    cached = decoded(model, tokenizer, prompts)
+    assert_close(cached, decoded(model, tokenizer, prompts, use_cache=False), atol=2e-4, rtol=1e-3)
+    model.save_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    assert_close(decoded(loaded, tokenizer, prompts), cached, atol=2e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("mamba", "lacks attention"), ("bloom", "position_ids"), ("xglm", "lacks|does not pass")]
+)
+def test_a_family_that_cannot_take_place_attention_is_refused_and_left_as_it_was(family, reason, base_tokenizer):
+    backbone = tiny(family, len(base_tokenizer)).train()
+
+    with pytest.raises(numvalue.NumValueError, match=f"cannot take place_attention: .*({reason})"):
+        numvalue.attach(backbone, base_tokenizer, place_attention=True)
+
+    assert len(backbone.get_input_embeddings().weight) == len(base_tokenizer)
+    assert all(each.training and not each._forward_pre_hooks for each in backbone.modules())
+
+
 @pytest.mark.parametrize("family", ["gpt2", "bloom", "gemma2", *RECURRENT.split()])
 def test_a_numbers_distribution_is_the_same_without_the_cache(family, base_tokenizer):
     model, tokenizer = numvalue.attach(tiny(family, len(base_tokenizer)), base_tokenizer, encoder_size=16)

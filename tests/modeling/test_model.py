@@ -56,6 +56,9 @@ def test_an_answers_digits_change_no_logit_before_them(model, answered, training
         return model.train(training)(**answered(answer)).logits
 
     before, after = logits(" 19/45"), logits(" 85/45")
+    if not model.config.projection and training and "labels" in answered(" 1"):
+        assert before is None  # that pass has the true lengths
+        return
     assert_close(before[:, :-6], after[:, :-6], rtol=0, atol=0)
     assert not torch.allclose(before[:, -6:], after[:, -6:])
     assert_close(before[:, :-1], logits(" 19/47")[:, :-1], rtol=0, atol=0)
@@ -111,8 +114,9 @@ def test_the_eval_loss_is_the_cross_entropy_of_the_returned_logits(model, encode
     out = model(**batch)
 
     assert_close(out.loss, F.cross_entropy(out.logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten()))
-    assert out.loss_terms["emb"] != out.loss_terms["proj"]
-    assert_close(model.train()(**batch).loss, sum(out.loss_terms.values()))
+    trained = model.train()(**batch)
+    assert out.loss_terms.get("emb", trained.loss_terms["proj"]) != out.loss_terms["proj"]
+    assert_close(trained.loss, sum((out if model.config.projection else trained).loss_terms.values()))
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -146,7 +150,7 @@ def test_gradient_checkpointing_keeps_the_gradients(model, encode, reentrant):
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
 
     assert_close(gradients(model, encode(*ROWS)), expected, atol=1e-5, rtol=1e-4)
-    assert len(calls) == 4  # both passes ran again
+    assert len(calls) == (4 if model.config.projection else 2)  # each pass ran again
     assert expected["num_encoder.network.output.weight"].abs().sum() > 0
 
 

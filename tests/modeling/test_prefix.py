@@ -71,7 +71,8 @@ def test_the_shared_prefix_equals_two_full_passes(make_backbone, make_model, enc
     positions=st.booleans(),
 )
 def test_any_batch_gives_the_reference_with_or_without_logits(make_backbone, make_model, encode, rows, side, positions):
-    model = make_model(make_backbone("mistral", sliding_window=5), place_values=True, emitted_places=True)
+    options = {"place_values": True, "emitted_places": True, "place_attention": len(rows) % 2 == 0}
+    model = make_model(make_backbone("mistral", sliding_window=5), **options)
     batch = encode(*rows, side=side)
     if positions:
         batch["position_ids"] = 2 * batch["attention_mask"].cumsum(1)
@@ -112,7 +113,7 @@ def test_loss_only_builds_no_logits_for_a_position_without_a_label(model, encode
 
     model.train()(**batch, loss_only=True)
 
-    assert built == [(batch["labels"] >= 0).sum()] * 2
+    assert built == [(batch["labels"] >= 0).sum()] * (2 if model.config.projection else 1)
     with pytest.raises(NumValueError, match="Pass labels too"):
         model(batch["input_ids"], loss_only=True)
 
@@ -131,7 +132,7 @@ def test_the_first_logits_are_gone_before_the_second_are_built(make_model, encod
 
 
 def test_a_compiled_model_equals_the_eager_one_and_is_not_compiled_for_each_batch(make_model, encode):
-    model, graphs = make_model(losses={"ntl_was": 1}, heads={"size": 1}).train(), []
+    model, graphs = make_model(losses={"ntl_was": 1}, heads={"size": 1}, place_attention=True).train(), []
     compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
     counts = []
     for extra in range(5):

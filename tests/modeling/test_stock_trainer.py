@@ -7,6 +7,7 @@ from transformers import DataCollatorForLanguageModeling, Trainer, TrainingArgum
 
 from numvalue import NumValueError
 
+pytestmark = pytest.mark.filterwarnings("ignore:No number of this batch is given")
 TEXTS = ["12 + 7 = 19", "1.5 + 100000 = 100001.5", "no numbers", "3 + 4 = 7 and 8"]
 
 
@@ -34,7 +35,8 @@ def test_the_stock_trainer_trains_our_parts_and_evaluates_honestly(model, make_t
     trainer.train()
     metrics, predicted = trainer.evaluate(), trainer.predict(trainer.eval_dataset)
 
-    for name in ("num_encoder.network.output.weight", "num_projection.linear.weight"):
+    names = ["num_encoder.network.output.weight", "num_projection.linear.weight"]
+    for name in names if model.config.projection else ["num_projection.vector", "num_attention.tables"]:
         assert not torch.allclose(model.state_dict()[name], before[name])
     out = model(**trainer.data_collator(trainer.eval_dataset))
     assert metrics["eval_loss"] == pytest.approx(out.loss_terms["proj"].item(), rel=1e-5)
