@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from numvalue.cli import main
+
 PLUGIN = """
 import numvalue, torch
 
@@ -106,3 +108,15 @@ def test_a_mistake_ends_in_one_message_and_changes_nothing(cli, tmp_path, argume
     assert printed.out == "" and printed.err.count("\n") == 1
     assert printed.err.startswith("Error: ") and message in printed.err
     assert {path.name for path in tmp_path.iterdir()} == {"tiny.yaml", "bad.jsonl"}
+
+
+def test_only_the_command_itself_tunes_its_process(cli, monkeypatch):
+    tuned = []
+    monkeypatch.setattr("numvalue.cli.tune_process", lambda: tuned.append(True))
+    monkeypatch.setattr("sys.argv", ["numvalue", "--help"])
+
+    cli("--help")
+    assert not tuned
+    with pytest.raises(SystemExit):
+        main()
+    assert tuned

@@ -8,6 +8,7 @@ import typer
 from numvalue import processes
 from numvalue.cli import compare, data, evaluate, generate, inspect, train
 from numvalue.cli.shared import stop
+from numvalue.cli.tuning import tune_process
 from numvalue.console import stderr
 from numvalue.errors import NumValueError
 
@@ -36,6 +37,8 @@ _HANDLER = _ToStderr()
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command. A user's mistake ends in one message and exit status 2."""
+    if arguments is None:  # the process is our own
+        tune_process()
     logger = logging.getLogger("numvalue")
     logger.setLevel(logging.INFO)
     logger.addHandler(_HANDLER)
