@@ -50,6 +50,13 @@ def connect(recipe: Recipe) -> None:
     processes.join(cpu=_on_cpu(recipe), backend=given.get("ddp_backend"), seconds=given.get("ddp_timeout", 1800))
 
 
+def compiles_blocks(recipe: Recipe) -> bool:
+    """Whether to compile block by block. A recipe that names a backend or mode gets `Trainer`'s own way."""
+    given = recipe.training.arguments
+    own_way = given.get("torch_compile_backend") or given.get("torch_compile_mode")
+    return bool(given.get("torch_compile")) and not own_way and _on_cpu(recipe)
+
+
 def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> TrainingArguments:
     cpu = _on_cpu(recipe)
     values: dict[str, Any] = {
@@ -67,6 +74,8 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
     environment = {}
     if cpu:
         values["use_cpu"] = True  # without it, bf16 is refused, and each of several processes would train alone
+    if compiles_blocks(recipe):
+        values["torch_compile"] = False  # `RecipeTrainer` does it
     if cpu and processes.count() > 1:
         environment["ACCELERATE_TORCH_DEVICE"] = "cpu"  # not cpu:0, where torch.load cannot put an optimizer
     with explaining(

@@ -27,6 +27,8 @@ from numvalue.modeling.backbone import Request, router_loss, run_backbone
 from numvalue.modeling.feed import Feed
 from numvalue.modeling.warmup import warm_up
 from numvalue.training import checkpoints
+from numvalue.training.arguments import compiles_blocks
+from numvalue.training.blocks import CompiledBlocks
 from numvalue.training.checkpoints import Interrupts
 from numvalue.training.data import Batches, loader_options
 from numvalue.training.fsdp import WholeCopy
@@ -114,6 +116,7 @@ class RecipeTrainer(Trainer):
         self.add_callback(self.terms)
         self._periodic, self._muon, self._interrupts = periodic, recipe.training.muon, interrupts
         self._whole = WholeCopy(self.model) if self.is_fsdp_enabled else None
+        self._compiled = CompiledBlocks(self.model).active if compiles_blocks(recipe) else nullcontext
         shuffle = recipe.data.file is not None and self.args.train_sampling_strategy == "random"
         self._batches = Batches(len(self.train_dataset), self.args, shuffle=shuffle, epoch=self._epoch)
         self._epoch_steps = math.ceil(len(self._batches) / self.args.gradient_accumulation_steps)
@@ -165,6 +168,10 @@ class RecipeTrainer(Trainer):
         with processes.together():
             batches = list(islice(epoch_iterator, num_batches))
         return super().get_batch_samples(iter(batches), num_batches, device)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        with self._compiled():  # also in the backward pass, where gradient checkpointing runs the blocks again
+            return super().training_step(*args, **kwargs)
 
     def compute_loss(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         output = self._batch_loss(self.model, model, inputs, num_items_in_batch)
