@@ -19,8 +19,12 @@ def prepare():
         os.execve(sys.executable, sys.orig_argv, {**_MALLOC, **os.environ})
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's chatter
     transformers.logging.disable_progress_bar()
+    print(f"{describe()}\n")
+
+
+def describe():
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{platform.machine()}, {torch.get_num_threads()} threads, {versions}\n")
+    return f"{platform.machine()}, {torch.get_num_threads()} threads, {versions}"
 
 
 def least_seconds(jobs, rounds):
