@@ -1,12 +1,12 @@
 """The checks that need a GPU. Without one, or with --toy, they run at toy size. Nothing is downloaded.
 
     python benchmarks/gpu.py checks processes speed
-    python benchmarks/gpu.py paper --out runs/paper    # again and again, until it prints both scores
+    python benchmarks/gpu.py paper --out runs/paper    # again and again, until it prints all scores
 
 checks     the fast paths against the plain ones, in bf16, with SDPA and with torch.compile
 processes  a short run with DDP and with FSDP against one process
 speed      step time, peak memory and decoding against the bare backbone, at 0.1 and 1.1 billion parameters
-paper      nupa-paper against plain tokens, for at most --minutes at a time
+paper      nupa-paper against plain tokens and against place attention, for at most --minutes at a time
 
 The exit status is 1 if a check fails.
 """
@@ -175,9 +175,10 @@ def paper(options):
     """SIGTERM makes a run save and stop."""
     deadline = time.monotonic() + 60 * options.minutes
     table("`nupa-paper`", "Exact match")
-    for method in ("numvalue", "plain"):
+    changes = {"numvalue": "name=numvalue", "plain": "name=plain", "place-attention": "place_attention=true"}
+    for method, change in changes.items():
         folder = options.out / f"{method}{'-toy' if options.toy else ''}"
-        settings = [*(TOY_PAPER if options.toy else []), f"method.name={method}"]
+        settings = [*(TOY_PAPER if options.toy else []), f"method.{change}"]
         if not (folder / "results.json").exists() and time.monotonic() < deadline:
             with subprocess.Popen(train_command("nupa-paper", folder, settings), stdout=subprocess.DEVNULL) as run:
                 try:

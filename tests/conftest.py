@@ -74,9 +74,8 @@ def make_model(make_backbone, base_tokenizer):
     def make(backbone=None, **options):
         backbone = make_backbone() if backbone is None else backbone
         model = numvalue.attach(backbone, base_tokenizer, **{"encoder_size": 16, **options})[0]
-        if model.config.place_attention:  # these start at zero, where they would hide a wrong state
-            for weight in (model.num_attention.by_state, model.num_projection.top.linear.weight):
-                torch.nn.init.normal_(torch.empty(0) if weight is None else weight, std=0.3)
+        if model.config.place_attention:  # at zero, where it starts, this would hide a wrong state
+            torch.nn.init.normal_(model.num_projection.top.linear.weight, std=0.3)
         return model
 
     return make

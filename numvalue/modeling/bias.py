@@ -30,15 +30,11 @@ class Bias(NamedTuple):
     heads: tuple[int, ...]  #: the size of each group
     offsets: Tensor  #: (B, H, Q, C) the part that is not learned
     tables: Tensor  #: (layers, H, 1, C)
-    by_state: Tensor | None  #: (layers, H * C, hidden size), which lets a query's state move its biases
 
     def of_layer(self, layer: Tensor, states: Tensor) -> Tensor:
-        """(B, H, Q, K), from the layer's index (1,) and its input (B, Q, hidden size)."""
+        """(B, H, Q, K), from the layer's index (1,) and its input, for the device and the dtype."""
         layer = layer.to(self.tables.device, non_blocking=True)
         table = self.offsets.to(states.device).add(self.tables.index_select(0, layer).to(states.device), alpha=GAIN)
-        if self.by_state is not None:
-            moved = F.linear(states, self.by_state.index_select(0, layer)[0].to(states))
-            table = table + moved.unflatten(2, (table.shape[1], -1)).transpose(1, 2)
         groups = zip(table.to(states.dtype).split(self.heads, 1), self.buckets, self.heads, strict=True)
         return torch.cat([each.gather(3, at.to(each.device).expand(-1, size, -1, -1)) for each, at, size in groups], 1)
 

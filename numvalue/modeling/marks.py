@@ -40,7 +40,7 @@ class Marks(NamedTuple):
     """Each field is (B, T), or with one more dimension."""
 
     part: Tensor
-    index: Tensor  #: the digits of its number up to and with this token. An exponent's are not counted
+    index: Tensor  #: the digits of its number up to and with this token. An exponent counts its own
     merged: Tensor  #: the tokens of the row, up to and with this one, that share an earlier one's position
     recent: Tensor  #: (B, T, RECENT) the tops of the latest numbers, from this token's own backwards
 
@@ -76,7 +76,11 @@ class Reader:
         self._digits = np.zeros_like(self._after)
         for byte in spelled.T:
             self._after = after_byte[self._after, byte]
-            self._digits += np.isin(byte, list(DIGITS.encode())) & (self._after != EXPONENT)
+            self._digits += np.isin(byte, list(DIGITS.encode()))
+        parts = np.arange(len(after_byte))[:, None]
+        self._inside = (self._after != WORD) & ~self._opens  # whether the token goes on with a number
+        self._counts_on = self._inside & ((self._after >= SCALE) == (parts >= SCALE))
+        self._digits *= self._inside
 
     def read(self, ids: Tensor, mask: Tensor | None, tops: Tensor | None, before: Tensor | None) -> Tensor:
         """The packed marks of the tokens `before`, and then of `ids` (B, T). `tops` (B, T) is read at each `<num>`."""
@@ -88,10 +92,10 @@ class Reader:
             marks[:, 0] = before[:, -1].cpu().numpy()
         for column, (token, new) in enumerate(zip(tokens.T, opens.T, strict=True)):
             last, this = marks[:, column], marks[:, column + 1]
-            this[:, 0] = part = self._after[last[:, 0], token]
-            inside = (part != WORD) & ~new
-            this[:, 1] = (last[:, 1] + self._digits[last[:, 0], token]) * inside
-            this[:, 2] = last[:, 2] + inside
+            move = last[:, 0], token
+            this[:, 0] = self._after[move]
+            this[:, 1] = last[:, 1] * self._counts_on[move] + self._digits[move]
+            this[:, 2] = last[:, 2] + self._inside[move]
             this[:, 3:] = last[:, 3:]
             if new.any():
                 this[new, 3], this[new, 4:] = given[new, column], last[new, 3:-1]

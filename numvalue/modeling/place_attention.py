@@ -19,13 +19,14 @@ from torch.nn import functional as F
 from numvalue.modeling.bias import GAIN, KEYWORD, Bias
 from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.marks import EXPONENT, SCALE, WORD, Marks
+from numvalue.modeling.marks import OPENING, SCALE, Marks
 
 Options = dict[str, Any]  # those of `PlaceOptions`
 #: A key's buckets: a word, part of an exponent, a digit far below or far above, and then each near d, upwards.
 _NO_BIAS, _OF_EXPONENT, _BELOW, _ABOVE, _NEAR = range(5)
 _HIDDEN = -1e4  # exactly zero after the softmax, and finite in float16
 _PLACES, _INDICES = 2, 7  # the greatest place and index that have a vector of their own
+_EXPONENT_ROW = 2 * _PLACES + 1  # of `vectors`: after those of the places, and before those of the indices
 
 
 class Placed(NamedTuple):
@@ -33,8 +34,7 @@ class Placed(NamedTuple):
 
     marks: Tensor  #: packed, of the tokens in the cache and then of the pass's own
     options: Options
-    tables: Tensor
-    by_state: Tensor | None
+    tables: Tensor | None  #: those of `Bias`
 
     def arguments(self, ids: Tensor, mask: Any, positions: Tensor | None) -> dict[str, Any]:
         """The backbone's arguments that it changes."""
@@ -45,11 +45,11 @@ class Placed(NamedTuple):
             positions = (mask.long().cummax(1).values.cumsum(1)[:, -count:] - 1).clamp(min=0)
         if self.options["shared_position"]:
             positions = positions - marks.merged[:, -count:]
-        bias = {KEYWORD: self._bias(marks, count)} if self.options["bias"] else {}
+        bias = {} if self.tables is None else {KEYWORD: self._bias(self.tables, marks, count)}
         return {"attention_mask": mask, "position_ids": positions, **bias}
 
-    def _bias(self, marks: Marks, count: int) -> Bias:
-        _, heads, _, size = self.tables.shape
+    def _bias(self, tables: Tensor, marks: Marks, count: int) -> Bias:
+        _, heads, _, size = tables.shape
         local, wide, left = _head_counts(self.options, heads)
         by_place, from_left = _buckets(torch.stack([marks.place, -marks.index]), marks, count, self.options)
         far = torch.arange(_BELOW, _NEAR, device=by_place.device)[:, None, None]
@@ -57,13 +57,13 @@ class Placed(NamedTuple):
         offsets = torch.zeros(len(seen), heads, count, size, device=seen.device)
         offsets[..., _BELOW:_NEAR] = _HIDDEN
         offsets[:, local : local + wide, :, _BELOW:_NEAR] = -seen.clamp(min=1).log().mT[:, None]
-        return Bias((by_place, from_left), (local + wide, left), offsets, self.tables, self.by_state)
+        return Bias((by_place, from_left), (local + wide, left), offsets, tables)
 
 
-def attention_shape(config: Any) -> tuple[int, int, int]:
-    """The layers, the heads of each and the width of their input, from any model's config."""
+def attention_shape(config: Any) -> tuple[int, int]:
+    """The layers and the heads of each, from any model's config."""
     text = config.get_text_config()
-    return text.num_hidden_layers, text.num_attention_heads, text.hidden_size
+    return text.num_hidden_layers, text.num_attention_heads
 
 
 def _head_counts(options: Options, heads: int) -> tuple[int, int, int]:
@@ -103,22 +103,18 @@ class PlaceAttention(nn.Module):
     def __init__(self, config: NumValueConfig) -> None:
         super().__init__()
         self.options: Options = config.place_attention
-        layers, heads, width = attention_shape(config)
-        tables = _peaked(self.options, layers, heads)[..., 1:]  # the first bucket has no weight
-        self.tables = nn.Parameter(tables.contiguous() / GAIN)
-        self.by_state = nn.Parameter(torch.zeros(*tables.shape, width)) if self.options["by_state"] else None
-        self.vectors = nn.Embedding(2 * _PLACES + 1 + _INDICES + 1 + 2, config.embedding_size)
+        tables = _peaked(self.options, *attention_shape(config))[..., 1:]  # the first bucket has no weight
+        self.tables = nn.Parameter(tables.contiguous() / GAIN) if self.options["bias"] else None
+        self.vectors = nn.Embedding(_EXPONENT_ROW + 1 + _INDICES + 1, config.embedding_size)
         nn.init.normal_(self.vectors.weight, std=config.embedding_rms / 2)
 
     @eager
     def forward(self, packed: Tensor, count: int) -> tuple[Placed, Tensor]:
         """From the marks so far: what the pass over the last `count` tokens needs, and their vectors (B, count, E)."""
-        marks = Marks.of(packed[:, -count:].to(self.tables.device))
-        place = marks.place.clamp(-_PLACES, _PLACES) + _PLACES
-        index = marks.index.clamp(max=_INDICES) + 2 * _PLACES + 1
-        added = self.vectors(torch.stack([place, index])).sum(0) * marks.is_digit[..., None]
-        tables = F.pad(self.tables, (1, 0))[:, :, None]  # reentrant checkpointing goes back through this for each layer
-        by_state = None if self.by_state is None else F.pad(self.by_state, (0, 0, 1, 0)).flatten(1, 2)
-        if self.training:  # DDP and FSDP wait for a gradient of each weight, even where no layer uses the bias
-            added = added + 0 * (tables.sum() + (0 if by_state is None else by_state.sum()))
-        return Placed(packed, self.options, tables, by_state), added
+        marks = Marks.of(packed[:, -count:].to(self.vectors.weight.device))
+        place = (marks.place.clamp(-_PLACES, _PLACES) + _PLACES).where(marks.is_digit, _EXPONENT_ROW)
+        index = marks.index.clamp(max=_INDICES) + _EXPONENT_ROW + 1
+        added = self.vectors(torch.stack([place, index])).sum(0) * (marks.part > OPENING)[..., None]
+        # Reentrant checkpointing goes back through this once for each layer, so it must save no tensor.
+        tables = None if self.tables is None else F.pad(self.tables, (1, 0))[:, :, None]
+        return Placed(packed, self.options, tables), added

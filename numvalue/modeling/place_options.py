@@ -12,7 +12,6 @@ class PlaceOptions(BaseModel):
     bias: StrictBool = True
     shared_position: StrictBool = True
     relative_length: StrictBool = True
-    by_state: StrictBool = True
     global_heads: NonNegativeInt = 1
     left_heads: NonNegativeInt = 1
     below: NonNegativeInt = 5

@@ -84,11 +84,11 @@ def _probe(backbone: Any, ids: Tensor, like: Tensor) -> Tensor:
 class _TrialBias:
     """In the place of a `Bias`: it favours the first key by `size`, and notes the layers that ask for it."""
 
-    def __init__(self, shape: tuple[int, ...], size: float) -> None:
+    def __init__(self, shape: tuple[int, int], size: float) -> None:
         self.shape, self.size, self.layers = shape, size, set[int]()
 
     def of_layer(self, layer: Tensor, states: Tensor) -> Tensor:
-        if layer < self.shape[0] and states.shape[-1] == self.shape[2]:
+        if layer < self.shape[0]:
             self.layers.add(int(layer))
         return F.pad(states.new_full((1, self.shape[1], states.shape[1], 1), self.size), (0, states.shape[1] - 1))
 
@@ -170,8 +170,8 @@ def start_gently(model: NumValueForCausalLM, word: int) -> None:
     else:
         linear.bias.copy_(known * _rms(linear.weight) * linear.in_features**0.5)
     if model.config.place_attention:
-        model.num_attention.tables.zero_()
-        model.num_attention.vectors.weight.mul_(_OWN_SHARE / 3)
+        for weight in model.num_attention.parameters():
+            weight.mul_(_OWN_SHARE / 3)
 
 
 def _rms(tensor: Tensor) -> float:

@@ -1,19 +1,23 @@
-# The best that we found for an hour on a CPU. Plain tokens are within noise of it: see docs/results.md.
-format_version: 1
+# The best that we found for an hour on two CPU cores. docs/results.md has its scores.
+format_version: 2
 backbone:
   model_type: qwen3
   config:
-    num_hidden_layers: 6
-    hidden_size: 80
+    num_hidden_layers: 5
+    hidden_size: 96
     intermediate_size: 192
-    num_attention_heads: 5
-    num_key_value_heads: 5
-    head_dim: 16
+    num_attention_heads: 8
+    num_key_value_heads: null  # as many
+    head_dim: 12
+    rope_parameters: {rope_type: default, rope_theta: 100.0}  # a row has only a dozen positions to tell apart
     max_position_embeddings: 1024
   init: ordered_digits
   attn_implementation: eager
 method:
-  name: places  # without <num>, whose second pass costs more steps than it makes up for
+  name: numvalue
+  encoder: constant  # f(x) of a 100-digit number would be new to the model
+  projection: false  # one pass, and so more steps
+  place_attention: {optional: true, global_heads: 2}
 data:
   nupa:
     tasks: base
@@ -21,28 +25,32 @@ data:
     max_length: 7
     # Scores count all tasks alike. Training spends most on those that are learned late, but within the hour.
     task_weights:
-      add: 2
-      sub: 2
-      digit_add: 1.5
-      floordiv: 2
-      max_Fraction_Fraction_Fraction: 1.5
-      min_Fraction_Fraction_Fraction: 1.5
-      max_Integer_Integer_Integer: 0.5
-      min_Integer_Integer_Integer: 0.5
-      digit_max: 0.5
-      digit_min: 0.5
-      to_float_ScientificNotation_none_Float: 0.4
-      to_scient: 0.4
-      length: 0.3
-      multiply_hard_Integer_Integer_Integer: 0.5
+      add: 2.5
+      sub: 2.5
+      add_ScientificNotation_ScientificNotation_ScientificNotation: 1
+      sub_ScientificNotation_ScientificNotation_ScientificNotation: 1
+      floordiv: 2.5
+      truediv: 1.5
+      to_float: 2
+      max_Fraction_Fraction_Fraction: 2
+      min_Fraction_Fraction_Fraction: 2
+      digit_add: 0.5
+      digit_max: 0.4
+      digit_min: 0.8
+      to_float_ScientificNotation_none_Float: 0.2
+      to_scient: 0.25
+      length: 0.6
+      mod: 0.5
       multiply_hard: 0.1
+      multiply_hard_Integer_Integer_Integer: 0.5
       add_Fraction_Fraction_Fraction: 0.1
       sub_Fraction_Fraction_Fraction: 0.1
       truediv_Fraction_Fraction_Fraction: 0.1
-  length_pool: 16
+  length_pool: 32
 training:
-  max_steps: 19000
+  max_steps: 20000
   per_device_train_batch_size: 64
+  torch_compile: true  # without a C++ compiler the run says so, and takes a quarter longer
   muon:
     learning_rate: 0.01
     embedding_learning_rate: 0.02
@@ -56,3 +64,4 @@ training:
 eval:
   per_length: 10
   periodic_items: 256
+  longer_lengths: [10, 15, 20, 40, 100]

@@ -1,22 +1,22 @@
-# The paper's method, with place values, on all 41 NUPA tasks, in about ten minutes on two CPU cores.
-format_version: 1
+# The paper's method with place attention, on all 41 NUPA tasks, in about ten minutes on two CPU cores.
+format_version: 2
 backbone:
   model_type: qwen3  # it normalises queries and keys, which suits Muon's large steps
   config:
     num_hidden_layers: 4
-    hidden_size: 64
+    hidden_size: 60
     intermediate_size: 128
-    num_attention_heads: 4
-    num_key_value_heads: 4
-    head_dim: 16
+    num_attention_heads: 6
+    num_key_value_heads: null  # as many
+    head_dim: 12
+    rope_parameters: {rope_type: default, rope_theta: 100.0}  # a row has only a dozen positions to tell apart
     max_position_embeddings: 1024
   init: ordered_digits
   attn_implementation: eager  # on a CPU, faster than SDPA for rows this short
 method:
   name: numvalue
   encoder: mlp
-  place_values: true  # these two are our additions: see docs/results.md
-  emitted_places: true
+  place_attention: {optional: true}  # our addition. It is left out where an override makes it unfit
   overflow: fallback  # official files have operands of up to 100 digits, and should still be scored
 data:
   nupa:
@@ -37,9 +37,9 @@ data:
       to_float: 0.5
       to_scient: 0.5
       length: 0.3
-  length_pool: 8
+  length_pool: 32
 training:
-  max_steps: 2500
+  max_steps: 2400
   per_device_train_batch_size: 64
   muon:
     learning_rate: 0.015
@@ -54,3 +54,4 @@ training:
 eval:
   per_length: 10
   periodic_items: 256
+  longer_lengths: [10, 20, 100]

@@ -32,7 +32,7 @@ def seen_by_backbone(model, **inputs):
         lambda _, args, kwargs: seen.update(kwargs), with_kwargs=True
     ):
         model(**inputs)
-    return seen["position_ids"][0].tolist(), seen["attention_mask"][0], seen["hidden_states"][0]
+    return seen["position_ids"][0].tolist(), seen["attention_mask"][0]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def seen_by_backbone(model, **inputs):
     [
         ("#/ 3/0/./2/|", 2, [OPENING, WHOLE, WHOLE, FRACTION, FRACTION, WORD], [2, 1, 0, 0, -1, 2]),
         ("#/ −/1/,/234/.5", 4, [OPENING, OPENING, WHOLE, WHOLE, WHOLE, FRACTION], [4, 4, 3, 3, 0, -1]),
-        ("#/1/./5/e/-/3", -2, [OPENING, WHOLE, FRACTION, FRACTION, SCALE, SCALE, EXPONENT], [-2, -3, -3, *[-4] * 4]),
+        ("#/1/./5/e/-/3", -2, [OPENING, WHOLE, FRACTION, FRACTION, SCALE, SCALE, EXPONENT], [-2, -3, -3, -4, -2, -2, -3]),
         ("#/7/ 8/9", 1, [OPENING, WHOLE, WORD, WORD], [1, 0, 1, 1]),
         ("|/3", 1, [WORD, WORD], [0, 0]),
     ],
@@ -81,19 +81,19 @@ def test_the_bias_equals_a_plain_computation(make_backbone, make_model, tokenize
     torch.nn.init.normal_(model.num_attention.tables, std=0.1)
     ids = torch.tensor([tokenizer.encode("1234567 + 1.5e2 =")])
     #          <num> 1  2  3  4  5  6  7  +  <num> 1  .  5  e  2  =
-    places = [7, 6, 5, 4, 3, 2, 1, 0, 7, 3, 2, 2, 1, 1, 1, 7]
-    indices = [0, 1, 2, 3, 4, 5, 6, 7, 0, 0, 1, 1, 2, 2, 2, 0]
+    places = [7, 6, 5, 4, 3, 2, 1, 0, 7, 3, 2, 2, 1, 3, 2, 7]
+    indices = [0, 1, 2, 3, 4, 5, 6, 7, 0, 0, 1, 1, 2, 0, 1, 0]
     digits, exponent = [*range(1, 8), 10, 11, 12], [13, 14]
 
-    _, mask, states = seen_by_backbone(model, input_ids=ids, given_mask=ids > -1)
+    _, mask = seen_by_backbone(model, input_ids=ids, given_mask=ids > -1)
 
-    learned = model.num_attention.tables[0, :, None] * GAIN + (model.num_attention.by_state[0] @ states.T).mT
+    learned = model.num_attention.tables[0] * GAIN
     for head, kind in enumerate(["local", "local", "global", "left"]):
         for query in range(len(places)):
             own = [-each for each in indices] if kind == "left" else places
             d = {key: own[key] - own[query] for key in digits if key <= query}
             far = {key: 1 if each < -2 else 2 for key, each in d.items() if not -2 <= each <= 1}
-            table, expected = learned[head, query], torch.zeros(query + 1)
+            table, expected = learned[head], torch.zeros(query + 1)
             for key in range(query + 1):
                 if key in far:
                     count = list(far.values()).count(far[key])
@@ -160,7 +160,7 @@ def test_a_sliding_cache_equals_no_cache(make_backbone, make_model, tokenizer, c
     assert_close(logits(cache_implementation=cache), logits(use_cache=False), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{"bias": False}, {"by_state": False}, {"global_heads": 9}, {"global_heads": 0}])
+@pytest.mark.parametrize("options", [{"bias": False}, {"below": 0}, {"global_heads": 9}, {"global_heads": 0}])
 def test_each_option_changes_the_loss_and_leaves_no_weight_without_a_gradient(make_model, encode, options):
     usual, model = (make_model(place_attention=each).train() for each in (True, options))
     batch = encode(("123456789 + 7 =", " 123456796"))

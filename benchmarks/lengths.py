@@ -1,0 +1,194 @@
+"""Train on lengths up to 7, and score up to 100: the built-in recipes, their rivals and the ablation.
+
+python benchmarks/lengths.py official_sample.json [NAME ...] [--runs runs/lengths] [--out results/lengths]
+
+It trains and scores each named run that has no result in --out yet, and then writes the page from all that have one.
+A run that was stopped goes on. Two calls with other names may work side by side, each with OMP_NUM_THREADS=1.
+
+Each run gets the steps that take as long as its recipe's own, by step-seconds.json in --out. Without that file, the
+script first times every run's step.
+"""
+
+import argparse
+import json
+import tempfile
+from collections import defaultdict
+from itertools import pairwise
+from pathlib import Path
+from time import process_time
+
+import pandas as pd
+from timing import describe
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import numvalue
+from numvalue.cli.tuning import tune_process
+from numvalue.eval import report
+from numvalue.eval.lengths import ALIGNED, items_at, score_longer
+from numvalue.eval.plots import RANGE, drawing, length_axis
+from numvalue.training.logs import logged
+from numvalue.training.recipe_files import load_recipe
+
+RIVALS = {"plain": {"method": {"name": "plain"}}, "abacus": {"method": {"name": "abacus"}}}
+ABLATION = {
+    "no-bias": {"method.place_attention.bias": False},
+    "no-shared-position": {"method.place_attention.shared_position": False},
+    "no-relative-length": {"method.place_attention.relative_length": False},
+    "constant-num": {"method.encoder": "constant", "method.rec_weight": 0},
+    "one-pass": {"method.projection": False},
+}
+#: By name: the recipe, the seeds and the overrides.
+RUNS = {
+    "quick": ("nupa-quick", [42, 1, 2], {}),
+    **{f"quick-{name}": ("nupa-quick", [42], changes) for name, changes in {**RIVALS, **ABLATION}.items()},
+    "best": ("nupa-best", [42], {}),
+    **{f"best-{name}": ("nupa-best", [42], changes) for name, changes in RIVALS.items()},
+}
+#: Longer items for each task, by length: of the 14 aligned tasks, and of the others as far as NUPA's buckets go.
+LONGER = {8: (3, 3), 10: (3, 3), 14: (3, 3), **dict.fromkeys(range(15, 20), (3, 0)), 20: (3, 3), 40: (5, 2), 100: (20, 2)}
+SPANS = {"The 14, at 15-20": (15, 20), "The 14, at 40": (40, 40), "The 14, at 100": (100, 100)}
+OFFICIAL = {"Official sample, 3-7": (3, 7), "Official sample, 8-20": (8, 20)}
+
+
+def step_seconds(recipe, overrides, pools=3):
+    """A step's processor time, with data and optimizer, in the fastest pool of batches: another may be compiling."""
+    pool = load_recipe(recipe).data.length_pool
+    short = {"training.max_steps": pools * pool + 1, "training.eval_strategy": "no", "training.save_strategy": "no"}
+    short["eval"] = {"per_length": 1, "periodic_items": 1, "longer_lengths": []}
+    ends = defaultdict(list)
+    hook = register_optimizer_step_post_hook(lambda optimizer, *_: ends[optimizer].append(process_time()))
+    with hook, tempfile.TemporaryDirectory() as folder:
+        numvalue.train(recipe, out=folder, overrides={**overrides, **short})
+    return min(end - start for start, end in pairwise(next(iter(ends.values()))[::pool])) / pool
+
+
+def equal_time_overrides(out):
+    """By name, the run's overrides with its steps."""
+    if not (path := out / "step-seconds.json").exists():
+        seconds = {name: step_seconds(recipe, overrides) for name, (recipe, _, overrides) in RUNS.items()}
+        path.write_text(json.dumps({"machine": describe(), "seconds": seconds}, indent=2) + "\n")
+    seconds, found = json.loads(path.read_text())["seconds"], {}
+    for name, (recipe, _, overrides) in RUNS.items():
+        budget = load_recipe(recipe).training.arguments["max_steps"] * seconds[recipe.removeprefix("nupa-")]
+        found[name] = {**overrides, "training.max_steps": int(round(budget / seconds[name], -2))}
+    return found
+
+
+def longer_items(length):
+    aligned, others = LONGER[length]
+    rest = items_at(length, "base", per_length=others) if others else []
+    own = items_at(length, sorted(ALIGNED), always=ALIGNED, per_length=aligned)
+    return own + [each for each in rest if each.task not in ALIGNED]
+
+
+def cells(predictions):
+    """By task and length, the right answers and the items."""
+    groups = pd.DataFrame(predictions).groupby(["task", "length"], sort=False)["exact_match"]
+    found = {}
+    for (task, length), rights in groups:
+        found.setdefault(task, {})[int(length)] = [int(rights.sum()), len(rights)]
+    return found
+
+
+def measure(recipe, overrides, folder, official):
+    if not (folder / report.RESULTS_FILE).exists():
+        spared = {"eval.longer_lengths": [], "training.eval_strategy": "no"}
+        numvalue.train(recipe, out=folder, overrides={**overrides, **spared}, resume=folder.exists())
+    model, tokenizer = numvalue.load(folder, attn_implementation="eager")
+    trained = list(map(json.loads, (folder / report.PREDICTIONS_FILE).read_text(encoding="utf-8").splitlines()))
+    longer = score_longer(model, tokenizer, {length: longer_items(length) for length in LONGER}, 128)
+    assert not longer["left_out"]
+    sample = numvalue.evaluate(model, tokenizer, official, tasks="base", min_length=3, max_length=20, batch_size=128)
+    last = logged(folder)[-1]
+    return {
+        "recipe": recipe,
+        "overrides": overrides,
+        "steps": last["step"],
+        "parameters": model.num_parameters(),
+        "test": cells(trained + longer["predictions"]),
+        "official": cells(sample["predictions"]),
+    }
+
+
+def frame_of(results, key):
+    rows = [
+        (name, seed, task, int(length), *counts)
+        for (name, seed), result in results.items()
+        for task, lengths in result[key].items()
+        for length, counts in lengths.items()
+    ]
+    return pd.DataFrame(rows, columns=["name", "seed", "task", "length", "right", "items"])
+
+
+def exact_match(frame, *keys):
+    sums = frame.groupby(list(keys), sort=False)[["right", "items"]].sum()
+    return sums["right"] / sums["items"]
+
+
+def over_seeds(frame, low, high):
+    seeds = exact_match(frame[frame["length"].between(low, high)], "name", "seed").groupby("name", sort=False)
+    return seeds.apply(lambda each: f"{each.mean():.3f}" + f" ± {each.std():.3f}" * (len(each) > 1))
+
+
+def markdown(frame, corner):
+    lines = [[corner, *frame.columns], ["---"] * (frame.shape[1] + 1), *frame.itertuples()]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def write_page(results, out):
+    test, official = frame_of(results, "test"), frame_of(results, "official")
+    aligned = test[test["task"].isin(ALIGNED)]
+    summary = {
+        "Seeds": test.groupby("name", sort=False)["seed"].nunique(),
+        "Steps": {name: result["steps"] for (name, _), result in results.items()},
+        "41 tasks, 1-7": over_seeds(test, 1, 7),
+        **{title: over_seeds(aligned, *span) for title, span in SPANS.items()},
+        **{title: over_seeds(official, *span) for title, span in OFFICIAL.items()},
+    }
+    parts = [
+        "# Trained on lengths up to 7",
+        "Exact match by greedy generation, as the mean and standard deviation over seeds. "
+        "`benchmarks/lengths.py` has each run's settings, and wrote this page.",
+        markdown(pd.DataFrame(summary), "Run"),
+        "![The 14 aligned tasks by length](by-length.png)",
+    ]
+    test["bucket"] = list(map(report.bucket, test["task"], test["length"]))
+    for name, own in test.dropna().groupby("name", sort=False):
+        grid = exact_match(own, "task", "bucket").unstack(sort=False)[list(report.BUCKET_NAMES)]
+        grid.loc["mean over tasks"] = grid.mean()
+        parts += [f"## {name}, by NUPA's buckets", markdown(grid.rename(report.task_label).map("{:.2f}".format), "Task")]
+    (out / "lengths.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    with drawing(out / "by-length.png") as axes:
+        shown = aligned[~aligned["length"].between(15, 19)]
+        for name, own in shown.groupby("name", sort=False):
+            axes.plot(exact_match(own, "length").sort_index(), marker="o", markersize=4, label=name)
+        axes.axvspan(1, 7, color="gray", alpha=0.15, label="trained lengths")
+        length_axis(axes, shown["length"])
+        axes.set(ylim=RANGE, ylabel="Exact match on the 14 aligned tasks")
+        axes.figure.legend(loc="outside right upper", frameon=False)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("official", type=Path, help="a file from NUPA's own generator")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(RUNS)}")
+    parser.add_argument("--runs", type=Path, default=Path("runs/lengths"))
+    parser.add_argument("--out", type=Path, default=Path("results/lengths"))
+    options = parser.parse_args()
+    if unknown := set(options.names) - RUNS.keys():
+        parser.error(f"there is no run {', '.join(unknown)}")
+    tune_process()
+    options.out.mkdir(parents=True, exist_ok=True)
+    overrides = equal_time_overrides(options.out)
+    paths = {(name, seed): options.out / f"{name}-seed{seed}.json" for name in RUNS for seed in RUNS[name][1]}
+    for (name, seed), path in paths.items():
+        if name in options.names and not path.exists():
+            changes = {**overrides[name], "training.seed": seed}
+            result = measure(RUNS[name][0], changes, options.runs / path.stem, options.official)
+            path.write_text(json.dumps(result, separators=",:") + "\n")
+    if results := {key: json.loads(path.read_text()) for key, path in paths.items() if path.exists()}:
+        write_page(results, options.out)
+
+
+if __name__ == "__main__":
+    main()
