@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -92,32 +93,33 @@ def checks(options):
     table("Fast path", "Method", "Its error", "The plain path's", "Passes")
     passed = []
 
-    def judge(name, fast, plain, exact):
+    def judge(name, fast, plain, exact, *, method):
         ours, theirs = (max(map(distance, each, exact)) for each in (fast, plain))
         passed.append(ours <= 2 * theirs + 2e-3)
         row(name, method, f"{ours:.1e}", f"{theirs:.1e}", "yes" if passed[-1] else "NO")
 
     for method, attached in METHODS.items():
+        check = partial(judge, method=method)
         sizes = {**(TOY if options.toy else SMALL), "initializer_range": 0.1}
         model, tokenizer = fresh_llama(sizes=sizes, dtype=torch.bfloat16, losses=LOSSES, **attached)
         exact, pairs = copy.deepcopy(model.to(DEVICE)).float(), sums(range(25, 86, 20))
         batch = training_batch(tokenizer, pairs, DEVICE)
         references = step(model, batch, "full"), step(exact, batch, "full")
-        judge("Shared prefix", step(model, batch), *references)
-        judge("`loss_only`", step(model, batch, loss_only=True), *references)
+        check("Shared prefix", step(model, batch), *references)
+        check("`loss_only`", step(model, batch, loss_only=True), *references)
         with torch.autocast(DEVICE, torch.bfloat16):
-            judge("Shared prefix under autocast", step(exact, batch), step(exact, batch, "full"), references[1])
+            check("Shared prefix under autocast", step(exact, batch), step(exact, batch, "full"), references[1])
         compiled = torch.compile(model, backend=options.backend)
-        judge("`torch.compile`", step(model, batch, call=compiled), *references)
+        check("`torch.compile`", step(model, batch, call=compiled), *references)
         runs = ((model, True), (model, False), (exact, False))
-        judge("Cached decoding", *(decoded(each, tokenizer, pairs, cache) for each, cache in runs))
+        check("Cached decoding", *(decoded(each, tokenizer, pairs, cache) for each, cache in runs))
 
         def plain(logits, labels):
             return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
         logits, labels = model(batch["input_ids"]).logits, batch["labels"]
         runs = ((numvalue.losses.combine(tokenizer, shift=False), logits), (plain, logits), (plain, logits.float()))
-        judge("Cross-entropy", *(cross_entropy(loss, each, labels) for loss, each in runs))
+        check("Cross-entropy", *(cross_entropy(loss, each, labels) for loss, each in runs))
     return all(passed)
 
 

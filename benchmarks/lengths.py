@@ -5,14 +5,13 @@ python benchmarks/lengths.py official_sample.json [NAME ...] [--runs runs/length
 It trains and scores each named run that has no result in --out yet, and then writes the page from all that have one.
 A run that was stopped goes on. Two calls with other names may work side by side, each with OMP_NUM_THREADS=1.
 
-Each run gets the steps that take as long as its recipe's own, by step-seconds.json in --out. Without that file, the
-script first times every run's step.
+Each run gets the steps that take as long as its recipe's own, by step-seconds.json in --out. The script first times
+the step of each run that this file lacks.
 """
 
 import argparse
 import json
 import tempfile
-from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 from time import process_time
@@ -45,7 +44,15 @@ RUNS = {
     **{f"best-{name}": ("nupa-best", [42], changes) for name, changes in RIVALS.items()},
 }
 #: Longer items for each task, by length: of the 14 aligned tasks, and of the others as far as NUPA's buckets go.
-LONGER = {8: (3, 3), 10: (3, 3), 14: (3, 3), **dict.fromkeys(range(15, 20), (3, 0)), 20: (3, 3), 40: (5, 2), 100: (20, 2)}
+LONGER = {
+    8: (3, 3),
+    10: (3, 3),
+    14: (3, 3),
+    **dict.fromkeys(range(15, 20), (3, 0)),
+    20: (3, 3),
+    40: (5, 2),
+    100: (20, 2),
+}
 SPANS = {"The 14, at 15-20": (15, 20), "The 14, at 40": (40, 40), "The 14, at 100": (100, 100)}
 OFFICIAL = {"Official sample, 3-7": (3, 7), "Official sample, 8-20": (8, 20)}
 
@@ -55,19 +62,21 @@ def step_seconds(recipe, overrides, pools=3):
     pool = load_recipe(recipe).data.length_pool
     short = {"training.max_steps": pools * pool + 1, "training.eval_strategy": "no", "training.save_strategy": "no"}
     short["eval"] = {"per_length": 1, "periodic_items": 1, "longer_lengths": []}
-    ends = defaultdict(list)
-    hook = register_optimizer_step_post_hook(lambda optimizer, *_: ends[optimizer].append(process_time()))
+    times = []
+    hook = register_optimizer_step_post_hook(lambda *_: times.append(process_time()))
     with hook, tempfile.TemporaryDirectory() as folder:
         numvalue.train(recipe, out=folder, overrides={**overrides, **short})
-    return min(end - start for start, end in pairwise(next(iter(ends.values()))[::pool])) / pool
+    calls = len(times) // short["training.max_steps"]  # a step that calls its parent class's runs the hook twice
+    return min(end - start for start, end in pairwise(times[:: calls * pool])) / pool
 
 
 def equal_time_overrides(out):
     """By name, the run's overrides with its steps."""
-    if not (path := out / "step-seconds.json").exists():
-        seconds = {name: step_seconds(recipe, overrides) for name, (recipe, _, overrides) in RUNS.items()}
+    path, found = out / "step-seconds.json", {}
+    seconds = json.loads(path.read_text())["seconds"] if path.exists() else {}
+    if untimed := {name: run for name, run in RUNS.items() if name not in seconds}:
+        seconds |= {name: step_seconds(recipe, overrides) for name, (recipe, _, overrides) in untimed.items()}
         path.write_text(json.dumps({"machine": describe(), "seconds": seconds}, indent=2) + "\n")
-    seconds, found = json.loads(path.read_text())["seconds"], {}
     for name, (recipe, _, overrides) in RUNS.items():
         budget = load_recipe(recipe).training.arguments["max_steps"] * seconds[recipe.removeprefix("nupa-")]
         found[name] = {**overrides, "training.max_steps": int(round(budget / seconds[name], -2))}
@@ -156,7 +165,10 @@ def write_page(results, out):
     for name, own in test.dropna().groupby("name", sort=False):
         grid = exact_match(own, "task", "bucket").unstack(sort=False)[list(report.BUCKET_NAMES)]
         grid.loc["mean over tasks"] = grid.mean()
-        parts += [f"## {name}, by NUPA's buckets", markdown(grid.rename(report.task_label).map("{:.2f}".format), "Task")]
+        parts += [
+            f"## {name}, by NUPA's buckets",
+            markdown(grid.rename(report.task_label).map("{:.2f}".format), "Task"),
+        ]
     (out / "lengths.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     with drawing(out / "by-length.png") as axes:
         shown = aligned[~aligned["length"].between(15, 19)]

@@ -61,6 +61,7 @@ def attach(
     max_integer_digits: int | None = None,
     max_fraction_digits: int | None = None,
     overflow: Literal["error", "fallback"] = "error",
+    value_dropout: float = 0.0,
     **load_options: Any,
 ) -> tuple[NumValueForCausalLM, PreTrainedTokenizerFast]:
     """Make a causal LM aware of its numbers' values. `docs/reference.md` explains the options.

@@ -9,6 +9,7 @@ import torch
 import yaml
 
 import numvalue
+from numvalue.modeling.marks import Marks
 from numvalue.studies.study import Study
 from numvalue.training.recipe_files import load_recipe
 
@@ -64,6 +65,18 @@ def test_the_chat_pages_python_runs(tmp_path, monkeypatch):
 
     assert names["trainer"].state.global_step == 1
     assert numvalue.load("my-chat-model")[1].chat_template == names["tokenizer"].chat_template
+
+
+def test_the_place_attention_pages_model_has_the_positions_and_places_of_its_table():
+    page, names = "docs/place-attention.md", {}
+    exec("\n".join(blocks(page, "python")), names)
+    rows = {line.split()[1]: line.split()[3::2] for line in (ROOT / page).read_text().splitlines() if line[:2] == "| "}
+    model, ids = names["model"], torch.tensor([names["tokenizer"].encode("305.2 + 17 =")])
+
+    marks = Marks.of(model.reader.read(ids, None, torch.tensor([[3] * 7 + [2] * 4]), None)[0])
+
+    assert list(map(str, marks.place.tolist())) == rows["Place"]
+    assert list(map(str, (torch.arange(11) - marks.merged).tolist())) == rows["Position"]
 
 
 def test_the_chat_recipe_is_valid():

@@ -37,6 +37,7 @@ _MLP_DIGITS = 32
 _FLAG = bool, "Give True or False."
 _SIZE = PositiveInt, "Give a whole number, 1 or more."
 _WEIGHT = Annotated[float, Field(ge=0, allow_inf_nan=False)], "Give a finite number, 0 or more."
+_SHARE = Annotated[float, Field(ge=0, lt=1)], "Give a number from 0 to below 1."
 _SCALE = Annotated[float, Field(gt=0, allow_inf_nan=False)], "Give a finite number above 0."
 
 
@@ -74,6 +75,7 @@ OPTIONS = {
     "max_integer_digits": Option(None, *_SIZE),
     "max_fraction_digits": Option(None, *_SIZE),
     "overflow": Option("error", Literal["error", "fallback"], "Choose 'error' or 'fallback'.", free=True),
+    "value_dropout": Option(0.0, *_SHARE, free=True, since=2),
 }
 
 
@@ -130,6 +132,7 @@ class NumValueConfig(WrapperConfig):
         max_integer_digits: int | None = None,
         max_fraction_digits: int | None = None,
         overflow: str = "error",
+        value_dropout: float = 0.0,
         num_token_id: int = 0,
         embedding_size: int = 0,
         embedding_rms: float = 1.0,

@@ -83,12 +83,16 @@ class ValueEmbedding(nn.Module):
 
     @eager
     def forward(
-        self, values: Sequence[Numeral | None], rows: Tensor | None = None, allow_fallback: Tensor | None = None
+        self,
+        values: Sequence[Numeral | None],
+        rows: Tensor | None = None,
+        allow_fallback: Tensor | None = None,
+        given: Tensor | None = None,
     ) -> Encoded:
         """Every use of the weights is in here, since FSDP gathers them only for this call. None gets the fallback.
 
         A value past the limits is refused, with its row among `rows` (N,), unless the config allows the
-        fallback or `allow_fallback` (N,) is set for it.
+        fallback or `allow_fallback` (N,) is set for it. `value_dropout` draws among those that `given` (N,) marks.
         """
         problems = past_limits(filter(None, values), self.config)
         distinct = [value for value, problem in problems.items() if problem is None]
@@ -109,6 +113,9 @@ class ValueEmbedding(nn.Module):
             vectors = ZeroGradients.apply(vectors, *self.network.parameters())
         place_of: dict[Numeral | None, int] = {value: place for place, value in enumerate(distinct, 1)}
         picks = torch.tensor([place_of.get(value, 0) for value in values], dtype=torch.long, device=device)
+        if self.training and self.config.value_dropout and given is not None:
+            dropped = torch.rand(len(picks), device=device) < self.config.value_dropout
+            picks = picks.masked_fill(dropped & given.to(device), 0)
         return Encoded(
             F.embedding(picks, with_rms(vectors + self.anchor, self.config.value_rms)),
             picks > 0,

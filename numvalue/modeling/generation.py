@@ -212,7 +212,9 @@ class NumValueGenerationMixin(GenerationMixin):
         feed = build_feed(self, layout, encoded)
         for _ in range(int(layout.emitted_nums.sum(1).max())):
             states = run_backbone(self.backbone, Request(feed)).states
-            feed = build_feed(self, layout, encoded, self.num_projection(*map(layout.before_each, (states, feed.marks))))
+            feed = build_feed(
+                self, layout, encoded, self.num_projection(*map(layout.before_each, (states, feed.marks)))
+            )
         return Step(feed)
 
     def _resume(self, state: DecodingState, ids: Tensor, mask: Tensor | None, given_mask: Tensor, new: int) -> Step:

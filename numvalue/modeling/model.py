@@ -16,6 +16,12 @@ weighted sum of these three, of the terms of any other heads, and of any digit l
 So an emitted value reaches no returned logit before its number has ended. After that it does, through the next
 number's h. Decoding never computes f(x) of an emitted number, so from the second one on it can differ from `forward`.
 
+With `projection=False`, one learned vector takes the place of proj(h), and pass one already has it. Pass two is then
+needed only for logits, and only where pass one was fed an emitted number's true length.
+
+`place_attention` changes positions and attention: see `place_attention.py`. It needs each number's length, as
+`emitted_places` does.
+
 `place_values` adds to each digit of a given number a learned vector for its place: units, tens and so on.
 `emitted_places` does so for emitted digits too, counting down from the number's length. That is the true one in pass
 one, and in pass two the projection's prediction, whose loss is `length`. With `num_token=False` there are only the
@@ -139,7 +145,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
         # Read where the numbers are and which are given, and compute f(x) for each.
         layout = Layout.read(self, input_ids, attention_mask, position_ids, labels, given_mask, readable)
-        encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback)
+        encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback, layout.given)
         targets = None if labels is None else _read_targets(labels, weights=digit_weights, total=num_items_in_batch)
         passes = Passes(self.backbone, layout, targets, loss_only, logits_to_keep, inputs)
 

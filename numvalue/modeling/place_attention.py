@@ -87,7 +87,7 @@ def _peaked(options: Options, layers: int, heads: int) -> Tensor:
 
     The first layer's look at the same place and the next two below, and the later ones' one place lower.
     """
-    local, wide, left = _head_counts(options, heads)
+    local, wide, _ = _head_counts(options, heads)
     peaks = -(torch.arange(heads) % 3) - (torch.arange(layers) > 0).long()[:, None]
     peaks[:, local:] = -1
     away = (torch.arange(-options["below"], options["above"] + 1) - peaks[..., None]).abs()

@@ -28,4 +28,6 @@ class PlaceOptions(BaseModel):
             return cls(**given).model_dump()
         except ValidationError as error:
             problem = error.errors()[0]
-            raise NumValueError(f"place_attention's {problem['loc'][0]} is {problem['input']!r}. {problem['msg']}.") from None
+            raise NumValueError(
+                f"place_attention's {problem['loc'][0]} is {problem['input']!r}. {problem['msg']}."
+            ) from None

@@ -162,7 +162,9 @@ class Passes:
         self._prefix: SharedPrefix | None = None
         config = layout.config
         #: Whether the one pass of training feeds true lengths, and so may return nothing but its loss.
-        self._withholds = not config.projection and config.predicts_lengths and backbone.training and targets is not None
+        self._withholds = (
+            not config.projection and config.predicts_lengths and backbone.training and targets is not None
+        )
         self.loss_only = loss_only or self._withholds
         self._keep = targets.select if targets is not None and self.loss_only else keeping(keep)
         single = not config.num_token or self._withholds or not (config.projection or config.predicts_lengths)

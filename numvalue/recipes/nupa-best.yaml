@@ -9,7 +9,7 @@ backbone:
     num_attention_heads: 8
     num_key_value_heads: null  # as many
     head_dim: 12
-    rope_parameters: {rope_type: default, rope_theta: 100.0}  # a row has only a dozen positions to tell apart
+    rope_theta: 100.0  # a row has only a dozen positions to tell apart
     max_position_embeddings: 1024
   init: ordered_digits
   attn_implementation: eager

@@ -4,12 +4,12 @@ backbone:
   model_type: qwen3  # it normalises queries and keys, which suits Muon's large steps
   config:
     num_hidden_layers: 4
-    hidden_size: 60
+    hidden_size: 64
     intermediate_size: 128
-    num_attention_heads: 6
-    num_key_value_heads: null  # as many
-    head_dim: 12
-    rope_parameters: {rope_type: default, rope_theta: 100.0}  # a row has only a dozen positions to tell apart
+    num_attention_heads: 4
+    num_key_value_heads: 4
+    head_dim: 16
+    rope_theta: 100.0  # a row has only a dozen positions to tell apart
     max_position_embeddings: 1024
   init: ordered_digits
   attn_implementation: eager  # on a CPU, faster than SDPA for rows this short
@@ -18,6 +18,7 @@ method:
   encoder: mlp
   place_attention: {optional: true}  # our addition. It is left out where an override makes it unfit
   overflow: fallback  # official files have operands of up to 100 digits, and should still be scored
+  value_dropout: 0.25  # so that the model has met the fallback
 data:
   nupa:
     tasks: base
@@ -39,7 +40,7 @@ data:
       length: 0.3
   length_pool: 32
 training:
-  max_steps: 2400
+  max_steps: 2500
   per_device_train_batch_size: 64
   muon:
     learning_rate: 0.015

@@ -131,7 +131,7 @@ def _trained_further(recipe: Recipe, stored: NumValueConfig) -> Pair:
 def _check_keys(settings: Backbone, config: PreTrainedConfig) -> None:
     """A config would take a mistyped key in silence."""
     for key in settings.config:
-        if not hasattr(config, key):
+        if not hasattr(config, "rope_parameters" if key == "rope_theta" else key):  # each family files it its own way
             raise NumValueError(
                 f"backbone.config: {type(config).__name__} has no key {key!r}. "
                 f"{suggest(key, config.to_dict()) or 'Remove it.'}"
@@ -151,6 +151,8 @@ def _fresh(settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTr
     values.update({name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")})
     values.update(vocab_size=len(tokenizer))
     values.update({cls.attribute_map.get(key, key): copy.deepcopy(value) for key, value in settings.config.items()})
+    if values.get("num_key_value_heads", 0) is None:  # not every family reads that as "as many"
+        values["num_key_value_heads"] = values.get("num_attention_heads") or cls().num_attention_heads
     kinds = (StrictDataclassError, ValueError, TypeError, RuntimeError, ImportError)
     with explaining(f"backbone.config gives no working {model_type}. Mend it:", "", *kinds):
         backbone = AutoModelForCausalLM.from_config(cls(**values), **model_options(settings))

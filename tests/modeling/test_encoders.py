@@ -122,6 +122,18 @@ def test_the_fallback_is_one_learned_vector_and_is_counted(make_model, encode, c
     assert model.num_encoder.fallback.grad.abs().sum() > 0
 
 
+def test_value_dropout_gives_its_share_of_given_numbers_the_fallback_in_training_only(make_model, encode):
+    model, batch = make_model(encoder="mlp", value_dropout=0.25), encode(*[("1 + 2 + 3 + 4 =", " 10")] * 50)
+    whole, trained = (model.train(mode)(**batch, output_number_states=True) for mode in (False, True))
+    trained.loss.backward()
+
+    dropped = (whole.number_states.embedded != trained.number_states.embedded).any(1)
+    assert len(whole.number_states.embedded.unique(dim=0)) == 5
+    assert len(trained.number_states.embedded[dropped].unique(dim=0)) == 1
+    assert 30 < dropped.sum() < 70 and trained.number_states.given[dropped].all()
+    assert model.num_encoder.fallback.grad.any() and trained.fallback_count is None
+
+
 def test_the_models_own_long_number_never_crashes_a_batch(make_model, encode):
     model = make_model(encoder="mlp")
     batch = encode(("1 =", " " + "9" * 40))

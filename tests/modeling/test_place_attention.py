@@ -40,7 +40,12 @@ def seen_by_backbone(model, **inputs):
     [
         ("#/ 3/0/./2/|", 2, [OPENING, WHOLE, WHOLE, FRACTION, FRACTION, WORD], [2, 1, 0, 0, -1, 2]),
         ("#/ −/1/,/234/.5", 4, [OPENING, OPENING, WHOLE, WHOLE, WHOLE, FRACTION], [4, 4, 3, 3, 0, -1]),
-        ("#/1/./5/e/-/3", -2, [OPENING, WHOLE, FRACTION, FRACTION, SCALE, SCALE, EXPONENT], [-2, -3, -3, -4, -2, -2, -3]),
+        (
+            "#/1/./5/e/-/3",
+            -2,
+            [OPENING, WHOLE, FRACTION, FRACTION, SCALE, SCALE, EXPONENT],
+            [-2, -3, -3, -4, -2, -2, -3],
+        ),
         ("#/7/ 8/9", 1, [OPENING, WHOLE, WORD, WORD], [1, 0, 1, 1]),
         ("|/3", 1, [WORD, WORD], [0, 0]),
     ],
@@ -191,7 +196,7 @@ def test_an_attention_function_without_a_bias_is_refused(make_backbone, make_mod
     for each in (model.backbone, backbone):
         each.config._attn_implementation = "flash_attention_2"
 
-    with pytest.raises(NumValueError, match="flash_attention_2 takes no bias.*sdpa"):
+    with pytest.raises(NumValueError, match=r"flash_attention_2 takes no bias.*sdpa"):
         model(**encode(("1 +", " 2")))
     with pytest.raises(NumValueError, match="cannot take place_attention: flash_attention_2 takes no bias"):
         make_model(backbone, place_attention=True)
@@ -227,4 +232,6 @@ def test_emitted_places_work_without_the_projection(make_model, tokenizer):
     options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
     steps = model.generate(prompt, prefix_allowed_tokens_fn=lambda _, ids: [answer[len(ids) - 7]], **options).logits
 
-    assert forward == pytest.approx(sum(float(each.log_softmax(1)[0, at]) for each, at in zip(steps, answer, strict=True)), abs=1e-4)
+    assert forward == pytest.approx(
+        sum(float(each.log_softmax(1)[0, at]) for each, at in zip(steps, answer, strict=True)), abs=1e-4
+    )

@@ -140,10 +140,20 @@ def write_heads_and_no_num():
     numvalue.train(adapted, out="no-num-adapter", overrides={"method": {"name": "places"}})
 
 
+def write_place_attention():
+    method = {"method.place_attention": {"below": 3}, "method.value_dropout": 0.25, "eval.longer_lengths": [5]}
+    numvalue.train(RECIPE, out="run", overrides={**method, "backbone.config.num_attention_heads": 4})
+    one_pass = {"encoder": "constant", "projection": False, "place_attention": {"optional": True}}
+    numvalue.train(RECIPE, out="one-pass", overrides={"method": one_pass, "eval.longer_lengths": []})
+    for picture in Path().glob("*/*.png"):
+        picture.unlink()
+
+
 WRITERS = {
     "version-1": write_first,
     "version-1b": write_rivals_and_unfinished_runs,
     "version-2": write_heads_and_no_num,
+    "version-2b": write_place_attention,
 }
 
 

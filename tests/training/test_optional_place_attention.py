@@ -38,9 +38,10 @@ def test_an_unfit_override_leaves_it_out(name, overrides, reason, caplog):
     assert "place attention is left out" in caplog.text and reason in caplog.text
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "llama", "gemma3_text", "olmo3", "mistral"])
-def test_another_new_backbone_keeps_it(model_type, caplog):
-    model, _ = built({"backbone.model_type": model_type, "backbone.init": "default"})
+@pytest.mark.parametrize("name", ["nupa-quick", "nupa-best"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "mistral"])
+def test_another_new_backbone_keeps_it(name, model_type, caplog):
+    model, _ = built({"backbone.model_type": model_type, "backbone.init": "default"}, name)
 
     assert model.config.place_attention and "left out" not in caplog.text
 

@@ -24,15 +24,16 @@ def test_a_built_in_recipe_has_the_papers_method_and_builds(name, tmp_path):
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
 
 
-def test_nupa_best_builds_and_is_the_recipe_whose_result_is_reported():
-    recipe = load_recipe("nupa-best")
-    reported = json.loads((Path(__file__).parents[2] / "results/best/results/nupa-best-seed1.json").read_text())
+@pytest.mark.parametrize("name", ["quick", "best"])
+def test_a_recipe_builds_and_is_the_one_whose_result_is_reported(name):
+    recipe = load_recipe(f"nupa-{name}")
+    reported = json.loads((Path(__file__).parents[2] / f"results/lengths/{name}-seed42.json").read_text())
 
     model, _ = build_model(recipe, lambda: ["1 + 1 = 2"])
 
-    assert round(sum(weight.numel() for weight in model.parameters()), -5) == 500_000
-    assert reported["settings"]["method.name"] == recipe.method.name == "places"
-    assert reported["settings"]["training.max_steps"] == recipe.training.arguments["max_steps"]
+    assert model.config.place_attention and model.config.projection == (name == "quick")
+    assert model.num_parameters() == pytest.approx(reported["parameters"], rel=0.1)  # the vocabulary is smaller here
+    assert reported["steps"] == recipe.training.arguments["max_steps"]
     assert (recipe.data.nupa.tasks, recipe.data.nupa.max_length) == ("base", 7)
 
 
