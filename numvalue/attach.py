@@ -12,7 +12,7 @@ from numvalue.baselines.table import refuse_rival
 from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite, CrossEntropy, Losses
 from numvalue.modeling import start
-from numvalue.modeling.configuration import Heads, NumValueConfig, saved_options
+from numvalue.modeling.configuration import Heads, NumValueConfig, refuse_mistyped, saved_options
 from numvalue.modeling.encoders import encoder_class
 from numvalue.modeling.heads import head_settings
 from numvalue.modeling.model import NumValueForCausalLM
@@ -70,6 +70,7 @@ def attach(
     A model is wrapped, not copied, and its vocabulary grows by `<num>`. `tokenizer` is left as it was.
     """
     options = saved_options(locals())
+    refuse_mistyped("attach", load_options)
     check_options(options)  # before anything is loaded or changed
     objective = Composite(losses, cross_entropy)
     if isinstance(backbone, str | os.PathLike):

@@ -9,7 +9,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from numvalue.errors import NumValueError
 from numvalue.lora.restore import load_adapter
 from numvalue.losses.composite import Composite
-from numvalue.modeling.configuration import OPTIONS, has_num_token
+from numvalue.modeling.configuration import has_num_token, refuse_fixed, refuse_mistyped
 from numvalue.numerals import NUM_TOKEN
 from numvalue.pretrained import find_file, load_model, load_tokenizer, note_weights, origin
 
@@ -22,8 +22,8 @@ def load(
     `options` (`dtype`, `device_map`, `revision`, `token`, ...) go to `from_pretrained`. An adapter gives a
     `peft.PeftModel` over the backbone that it names, or over `backbone`. `revision` is always that of `source`.
     """
-    if fixed := [name for name, option in OPTIONS.items() if name in options and not option.free]:
-        raise NumValueError(f"load cannot change {', '.join(fixed)}: the saved weights depend on it. Set it in attach.")
+    refuse_fixed("load", options)
+    refuse_mistyped("load", options)
     Composite(options.get("losses"), options.get("cross_entropy"))  # a mistyped name would pass for a stored one
     if adapter := find_file(source, ADAPTER_CONFIG_NAME, **options):
         model, tokenizer = load_adapter(source, adapter, backbone, options)

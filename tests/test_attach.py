@@ -190,7 +190,7 @@ def test_mistakes_are_refused_before_the_backbone_changes(make_backbone, make_mo
     backbone = make_backbone()
     for arguments, options, message in [
         ((backbone,), {}, "needs the backbone's tokenizer"),
-        ((backbone, base_tokenizer), {"encodr": "gru"}, "no option encodr"),
+        ((backbone, base_tokenizer), {"encodr": "gru"}, "no option 'encodr'. Did you mean 'encoder'"),
         ((backbone, base_tokenizer), {"rec_weight": -1}, "rec_weight is -1"),
         ((backbone, base_tokenizer), {"overflow": "cut"}, "'error' or 'fallback'"),
         ((backbone, base_tokenizer), {"max_digits": 0}, "max_digits is 0"),
@@ -229,6 +229,18 @@ print(tokenizer.decode(model.generate(**tokenizer("12.5 + 7 =", return_tensors="
 def test_load_refuses_to_change_which_weights_there_are(saved):
     with pytest.raises(NumValueError, match="cannot change place_values"):
         numvalue.load(saved, place_values=True)
+
+
+@pytest.mark.parametrize("name", ["place_attention", "projection", "num_token"])
+def test_the_auto_class_refuses_that_too(saved, name):
+    with pytest.raises(NumValueError, match=f"cannot change {name}"):
+        AutoModelForCausalLM.from_pretrained(saved, **{name: False})
+
+
+@pytest.mark.parametrize("call", [numvalue.attach, numvalue.load])
+def test_a_mistyped_option_is_not_taken_for_one_of_loading(saved, call):
+    with pytest.raises(NumValueError, match="Did you mean 'value_dropout'"):
+        call(saved, value_droput=0.1)
 
 
 def test_an_end_token_that_generate_would_miss_is_pointed_out(make_backbone, make_model, caplog):

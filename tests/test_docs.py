@@ -140,6 +140,8 @@ def check_result(command, printed):
         rights = [json.loads(line)["exact_match"] for line in (folder / "predictions.jsonl").read_text().splitlines()]
         assert f"exact_match {sum(rights) / len(rights):.3f}" in printed.out and f"{len(rights)} items" in printed.out
         assert command[0] == "eval" or numvalue.load(folder)
+        if command == ["train"]:  # its card shows a prompt that the model can answer
+            assert "Directly return the answer" in (folder / "README.md").read_text()
     elif command[0] == "generate":
         assert printed.out == numvalue.complete(*numvalue.load(command[1]), command[2:3])[0].strip() + "\n"
     elif command[0] == "compare":

@@ -51,6 +51,16 @@ def test_answers_without_numbers_and_odd_labels_do_no_harm(make_model, tokenizer
     assert (tmp_path / "number/projection.png").exists()
 
 
+def test_a_model_without_the_projection_gets_no_picture_of_it(make_model, tokenizer, tmp_path, capsys):
+    make_model(projection=False, place_attention=True).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    (tmp_path / "a.csv").write_text("prompt,completion\nit is, 5\n")
+
+    assert inspect(tmp_path / "model", tmp_path / "out", "--data", tmp_path / "a.csv") == 0
+
+    assert "No projection.png: the model has no proj(h)" in capsys.readouterr().err
+
+
 def test_digits_are_compared_at_their_places():
     assert dict(by_place(" 312.56e7", "12.5")) == {2: False, 1: True, 0: True, -1: True, -2: False}
     assert list(by_place("1/3", "1")) == [(0, True), (0, False)]

@@ -80,7 +80,7 @@ def _respaced(example: Example, generated: str) -> Example:
 
 
 def _value_vectors(model: Any) -> np.ndarray | None:
-    if not has_num_token(config := model.config):
+    if not has_num_token(config := model.config) or config.encoder == "constant":
         return None
     digits = min(filter(None, (_VALUE_DIGITS, config.max_digits, config.max_integer_digits)))
     return np.asarray(model.embed_numbers(list(map(str, range(10**digits)))).float().cpu())
@@ -106,7 +106,7 @@ def _along_references(
     if isinstance(model.config, RivalConfig):
         return written, vectors
     rows = encode(examples, tokenizer, model.config)
-    options = {"output_number_states": True} if has_num_token(model.config) else {}
+    options = {"output_number_states": True} if has_num_token(model.config) and model.config.projection else {}
     for start in range(0, len(rows), size):
         batch = rows[start : start + size]
         logits, output = completion_logits(model, batch, True, **options)

@@ -32,7 +32,7 @@ def draw(found: Measures, folder: Path) -> dict[Path, str | None]:
 def embeddings(found: Measures) -> Figure | str:
     count = 2 * (found.values is not None) + (found.digits is not None)
     if not count:
-        return "the model has no <num>, and no token for each digit"
+        return "the model has no f(x) that depends on the value, and no token for each digit"
     figure = Figure(figsize=(4.3 * count, 3.9), layout="constrained")
     panels = figure.subplots(1, count, squeeze=False)[0]
     if found.values is not None:
@@ -58,7 +58,7 @@ def embeddings(found: Measures) -> Figure | str:
 
 def projection(found: Measures) -> Figure | str:
     if found.projections.empty:
-        return "the model has no <num>" if found.values is None else "no answer holds a number"
+        return "no answer holds a number" if found.places.empty else "the model has no proj(h), or no answer a <num>"
     frame = found.projections
     tasks = frame.groupby("task")["right"].agg(["mean", "size"]).sort_values("mean", kind="stable")
     figure = Figure(figsize=(8.5, min(1.6 + 0.19 * len(tasks), 100)), layout="constrained")

@@ -48,7 +48,7 @@ def check_implementation(backbone: Any) -> None:
     if (implementation := backbone.config.get_text_config()._attn_implementation) not in _IMPLEMENTATIONS:
         raise NumValueError(
             f"{implementation} takes no bias, which place attention needs. "
-            "Load the model with attn_implementation='sdpa' or 'eager'."
+            "Set attn_implementation to 'sdpa' or 'eager'."
         )
 
 

@@ -1,5 +1,6 @@
 """The part of a model card that says how to install and load."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,14 @@ ANY_NAME = "FOLDER_OR_HUB_ID"
 _BLANK_TITLE = "# Model Card for Model ID"  # of the form that transformers and peft leave unfilled
 
 
-def usage(*, adapter: bool, name: str = ANY_NAME) -> str:
+def usage(*, adapter: bool, name: str = ANY_NAME, prompt: str | None = None) -> str:
     commands = PEFT_INSTALL_COMMAND.replace(" or ", "\n# or: ") if adapter else INSTALL_COMMAND
     what = "This is a LoRA adapter, and `load` fetches its backbone too. " if adapter else ""
     return (
         f"## Use\n\n{what}Loading needs numvalue, which is not on PyPI. Install it from its repository:\n\n"
         f"```sh\n{commands}\n```\n\n"
         f'```python\nimport numvalue\n\nmodel, tokenizer = numvalue.load("{name}")\n'
-        'print(numvalue.complete(model, tokenizer, ["12.5 + 7 ="]))\n```'
+        f"print(numvalue.complete(model, tokenizer, [{json.dumps(prompt or '12.5 + 7 =')}]))\n```"
     )
 
 

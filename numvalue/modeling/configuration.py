@@ -1,7 +1,8 @@
 """The method's options, and `NumValueConfig`, which holds them around the backbone's own config."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -90,6 +91,19 @@ def saved_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: arguments[name] for name, option in OPTIONS.items() if option.saved}
 
 
+def refuse_fixed(caller: str, names: Iterable[str]) -> None:
+    """Refuse the options among `names` that cannot change once the weights exist."""
+    if fixed := ", ".join(name for name in names if name in OPTIONS and not OPTIONS[name].free):
+        raise NumValueError(f"{caller} cannot change {fixed}: the saved weights depend on it. Set it in attach.")
+
+
+def refuse_mistyped(caller: str, names: Iterable[str]) -> None:
+    """Refuse a name that is nearly an option's, before it passes for one of `from_pretrained`."""
+    for name in set(names) - OPTIONS.keys():
+        for near in get_close_matches(name, OPTIONS, n=1, cutoff=0.9):
+            raise NumValueError(f"{caller} has no option {name!r}. Did you mean {near!r}?")
+
+
 def without_unused(values: Mapping[str, Any]) -> dict[str, Any]:
     """`values` as a file holds them: without the later formats' options that they leave at the default."""
     defaults: dict[str, Any] = {name: (None, each.default) for name, each in OPTIONS.items() if each.since > 1}
@@ -159,6 +173,12 @@ class NumValueConfig(WrapperConfig):
         classes = {"AutoConfig": "NumValueConfig", "AutoModelForCausalLM": "NumValueForCausalLM"}
         kwargs["auto_map"] = {auto: f"{_STUB_MODULE}.{name}" for auto, name in classes.items()}
         super().__init__(text_config, num_token_id, embedding_size, embedding_rms, state_size, spelling_shape, **kwargs)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """`from_pretrained` sets its keywords on the config unchecked. Those of format 1 have always passed here."""
+        refuse_fixed("from_pretrained", (name for name in kwargs if name in OPTIONS and OPTIONS[name].since > 1))
+        return super().from_dict(config_dict, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
         return without_unused(super().to_dict())

@@ -23,7 +23,8 @@ class PlaceOptions(BaseModel):
         if not isinstance(given, Mapping):
             return given and cls().model_dump()
         for name in given.keys() - cls.model_fields.keys():
-            raise NumValueError(f"place_attention has no option {name!r}. {suggest(str(name), cls.model_fields)}")
+            hint = f"{suggest(str(name), cls.model_fields)} A recipe also takes 'optional'."
+            raise NumValueError(f"place_attention has no option {name!r}. {hint}")
         try:
             return cls(**given).model_dump()
         except ValidationError as error:

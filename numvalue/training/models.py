@@ -89,16 +89,22 @@ def _options_that_fit(recipe: Recipe, backbone: PreTrainedModel | None) -> dict[
     if method.place_attention in (None, False):
         return options
     if not method.attaches or "place_attention" not in options:
-        reason = f"the method {method.name} has no <num> of ours"
+        reason = (
+            f"the method {'with num_token: false' if method.name == 'numvalue' else method.name} has no <num> of ours"
+        )
     elif not method.places_optional:
         return options
     elif backbone is None or recipe.backbone.pretrained:
-        reason = "a pretrained backbone keeps the attention that it has. To insist, set method.place_attention=true"
+        reason = "a pretrained backbone keeps its attention. To insist, set method.place_attention.optional=false"
     elif obstacle := place_attention_obstacle(backbone):
         reason = f"{type(backbone).__name__} cannot take it: {obstacle}"
     else:
         return options
     logger.warning("The recipe's place attention is left out: %s.", reason)
+    if options.get("encoder") == "constant" and method.name == "numvalue" and method.num_token is not False:
+        logger.warning(
+            "With the recipe's constant encoder, <num> then tells nothing. For f(x), set method.encoder=gru."
+        )
     return {name: value for name, value in options.items() if name != "place_attention"}
 
 
@@ -115,13 +121,15 @@ def _trained_further(recipe: Recipe, stored: NumValueConfig) -> Pair:
         agrees = named is not False and (named is True or named.items() <= (stored.place_attention or {}).items())
         options["place_attention"] = stored.place_attention or True if agrees else named
     free = {name: value for name, value in options.items() if OPTIONS[name].free}
-    changed = any(getattr(stored, name) != options[name] for name in options.keys() - free if OPTIONS[name].saved)
+    fixed = [name for name in options if name not in free and OPTIONS[name].saved]
+    changed = ", ".join(name for name in fixed if getattr(stored, name) != options[name])
     if changed or settings.fresh or settings.config or settings.tokenizer or not recipe.method.attaches:
         allowed = ", ".join(name for name, option in OPTIONS.items() if option.free)
         raise NumValueError(
             f"{settings.name} is a numvalue checkpoint, and can only be trained further as it is. In method, set "
             f"only {allowed} and split_digits (--set method=null clears the section). "
             "In backbone, leave out fresh, config and tokenizer."
+            + (changed and f" The recipe differs from it in {changed}.")
         )
     model, tokenizer = load(str(settings.name), revision=settings.revision, **model_options(settings), **free)
     model.bound_objective()  # checks the losses against the tokens now, not in the first step

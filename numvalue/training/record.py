@@ -148,7 +148,9 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
     if name == "numvalue":
         lines.append("The method is from arXiv:2601.09706.")
     if adapter or recipe.method.attaches:
-        lines.append(usage(adapter=adapter))
+        own_data = recipe.data.file or recipe.eval.file  # which a card must not give away
+        prompt = None if own_data or results is None else results["predictions"][0]["prompt"]
+        lines.append(usage(adapter=adapter, prompt=prompt))
     with writing(folder / CARD_FILE) as file:
         file.write("\n\n".join(lines) + "\n")
 

@@ -27,7 +27,7 @@ def saved(pair, folder):
         ({"method.name": "plain"}, "the method plain has no <num>"),
         ({"method.name": "abacus"}, "the method abacus has no <num>"),
         ({"method.name": "places"}, "the method places has no <num>"),
-        ({"method.num_token": False}, "has no <num>"),
+        ({"method.num_token": False}, "num_token: false has no <num>"),
         (UNFIT, "BloomForCausalLM cannot take it"),
     ],
 )
@@ -54,10 +54,11 @@ def test_a_recipe_that_insists_is_refused_on_an_unfit_backbone():
 def test_a_pretrained_backbone_gets_it_only_by_insisting(tmp_path, caplog):
     pretrained = saved(built({"method": {"name": "plain"}}), tmp_path)
 
-    assert built({**pretrained, "method.place_attention": True})[0].config.place_attention
+    assert built({**pretrained, "method.place_attention.optional": False})[0].config.place_attention
     assert "left out" not in caplog.text
     assert not built(pretrained)[0].config.place_attention
-    assert "a pretrained backbone keeps" in caplog.text
+    assert "a pretrained backbone keeps" in caplog.text and "constant encoder" not in caplog.text
+    assert built(pretrained, "nupa-best") and "constant encoder" in caplog.text
 
 
 @pytest.mark.parametrize("stored", [False, {"below": 3}])
