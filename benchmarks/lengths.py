@@ -171,7 +171,7 @@ def write_page(results, out):
         ]
     (out / "lengths.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     with drawing(out / "by-length.png") as axes:
-        shown = aligned[~aligned["length"].between(15, 19)]
+        shown = aligned[~aligned["length"].between(15, 19) & ~aligned["name"].str.endswith(tuple(ABLATION))]
         for name, own in shown.groupby("name", sort=False):
             axes.plot(exact_match(own, "length").sort_index(), marker="o", markersize=4, label=name)
         axes.axvspan(1, 7, color="gray", alpha=0.15, label="trained lengths")
