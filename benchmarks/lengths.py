@@ -73,10 +73,11 @@ def step_seconds(recipe, overrides, pools=3):
 def equal_time_overrides(out):
     """By name, the run's overrides with its steps."""
     path, found = out / "step-seconds.json", {}
-    seconds = json.loads(path.read_text())["seconds"] if path.exists() else {}
+    stored = json.loads(path.read_text()) if path.exists() else {"seconds": {}}
+    seconds = stored["seconds"]
     if untimed := {name: run for name, run in RUNS.items() if name not in seconds}:
         seconds |= {name: step_seconds(recipe, overrides) for name, (recipe, _, overrides) in untimed.items()}
-        path.write_text(json.dumps({"machine": describe(), "seconds": seconds}, indent=2) + "\n")
+        path.write_text(json.dumps({**stored, "machine": describe()}, indent=2) + "\n")
     for name, (recipe, _, overrides) in RUNS.items():
         budget = load_recipe(recipe).training.arguments["max_steps"] * seconds[recipe.removeprefix("nupa-")]
         found[name] = {**overrides, "training.max_steps": int(round(budget / seconds[name], -2))}

@@ -1,7 +1,7 @@
 # Each method gets the steps that fill about the same time.
 format_version: 1
-title: nupa-best against plain tokens and <num>, at equal time
-recipe: nupa-best
+title: Place values (the nupa-best of format 1) against plain tokens and <num>, at equal time
+recipe: tests/release/built-in/nupa-best.yaml  # with place values, and no <num>
 methods:
   nupa-best: {}
   Plain: {method: {name: plain}, training.max_steps: 20000}

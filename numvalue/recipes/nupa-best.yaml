@@ -1,4 +1,4 @@
-# The best that we found for an hour on two CPU cores. docs/results.md has its scores.
+# The best that we found for about an hour on two CPU cores. docs/results.md has its scores.
 format_version: 2
 backbone:
   model_type: qwen3
