@@ -59,12 +59,13 @@ class Projection(nn.Module):
         """From the state (N, H) and the marks of the token before each `<num>`. Zero stands for the start of a text."""
         states = read = with_rms(states, 1.0).to(next(self.parameters()))
         if self.linear is None:
+            assert self.vector is not None
             vectors = with_rms(self.vector, self.rms).expand(len(states), -1)
         else:
             vectors = with_rms(self.linear(states), self.rms)
             read = vectors / self.rms
         logits = None if self.length is None else self.length(read)
-        return Projected(vectors, logits, None if marks is None else self.top(states, marks))
+        return Projected(vectors, logits, None if marks is None or self.top is None else self.top(states, marks))
 
     def losses(self, projected: Projected, layout: Layout, encoded: Encoded) -> dict[str, Tensor]:
         """Sums over the labelled numbers: the cosine distance of proj(h) from f(x), and the length's cross-entropy."""

@@ -40,14 +40,14 @@ class Marks(NamedTuple):
     """Each field is (B, T), or with one more dimension."""
 
     part: Tensor
-    index: Tensor  #: the digits of its number up to and with this token. An exponent counts its own
+    rank: Tensor  #: the digits of its number up to and with this token. An exponent counts its own
     merged: Tensor  #: the tokens of the row, up to and with this one, that share an earlier one's position
     recent: Tensor  #: (B, T, RECENT) the tops of the latest numbers, from this token's own backwards
 
     @classmethod
     def of(cls, packed: Tensor) -> "Marks":
         """From (..., 3 + RECENT), the form in which marks are kept, cut and reordered. All zero is a first word."""
-        return cls(*packed[..., :3].unbind(-1), packed[..., 3:])
+        return cls(packed[..., 0], packed[..., 1], packed[..., 2], packed[..., 3:])
 
     @property
     def is_digit(self) -> Tensor:
@@ -57,7 +57,7 @@ class Marks(NamedTuple):
     @property
     def place(self) -> Tensor:
         """A token of several digits has its last one's. A word stands above the longer of the last two numbers."""
-        return torch.where(self.part == WORD, self.recent[..., :2].amax(-1), self.recent[..., 0] - self.index)
+        return torch.where(self.part == WORD, self.recent[..., :2].amax(-1), self.recent[..., 0] - self.rank)
 
 
 class Reader:
@@ -71,8 +71,8 @@ class Reader:
         after_byte[:, 0], after_byte[:, ord(MARKER)] = range(len(after_byte)), OPENING  # 0 pads the spellings
         spelled = spellings.cpu().numpy()
         self._opens = spelled[:, 0] == ord(MARKER)
-        # By the part before a token and by its id: the part after it, and the digits that it adds to `index`.
-        self._after = np.arange(len(after_byte))[:, None].repeat(len(spelled), 1)
+        # By the part before a token and by its id: the part after it, and the digits that it adds to `rank`.
+        self._after: np.ndarray = np.arange(len(after_byte))[:, None].repeat(len(spelled), 1)
         self._digits = np.zeros_like(self._after)
         for byte in spelled.T:
             self._after = after_byte[self._after, byte]

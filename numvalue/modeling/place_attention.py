@@ -51,7 +51,7 @@ class Placed(NamedTuple):
     def _bias(self, tables: Tensor, marks: Marks, count: int) -> Bias:
         _, heads, _, size = tables.shape
         local, wide, left = _head_counts(self.options, heads)
-        by_place, from_left = _buckets(torch.stack([marks.place, -marks.index]), marks, count, self.options)
+        by_place, from_left = _buckets(torch.stack([marks.place, -marks.rank]), marks, count, self.options)
         far = torch.arange(_BELOW, _NEAR, device=by_place.device)[:, None, None]
         seen = (by_place == far).tril_(by_place.shape[3] - count).sum(3)  # (B, 2, Q)
         offsets = torch.zeros(len(seen), heads, count, size, device=seen.device)
@@ -113,7 +113,7 @@ class PlaceAttention(nn.Module):
         """From the marks so far: what the pass over the last `count` tokens needs, and their vectors (B, count, E)."""
         marks = Marks.of(packed[:, -count:].to(self.vectors.weight.device))
         place = (marks.place.clamp(-_PLACES, _PLACES) + _PLACES).where(marks.is_digit, _EXPONENT_ROW)
-        index = marks.index.clamp(max=_INDICES) + _EXPONENT_ROW + 1
+        index = marks.rank.clamp(max=_INDICES) + _EXPONENT_ROW + 1
         added = self.vectors(torch.stack([place, index])).sum(0) * (marks.part > OPENING)[..., None]
         # Reentrant checkpointing goes back through this once for each layer, so it must save no tensor.
         tables = None if self.tables is None else F.pad(self.tables, (1, 0))[:, :, None]

@@ -134,7 +134,7 @@ class SharedPrefix:
             mask = (seen >= 0).long() if mask is None else mask[self.rows, seen.clamp(min=0)] * (seen >= 0)
             marks = None if marks is None else marks[self.rows, seen.clamp(min=0)] * (seen >= 0)[..., None]
             positions = self.columns if positions is None else positions
-        placed = feed.placed and feed.placed._replace(marks=marks)
+        placed = None if feed.placed is None or marks is None else feed.placed._replace(marks=marks)
         return Feed(self.window(feed.ids), mask, positions, self.window(vectors), feed.num_token_id, placed=placed)
 
     def _moved(self, cached: Tensor, columns: Tensor) -> Tensor:
@@ -182,8 +182,8 @@ class Passes:
         self._prefix, reason = self._plan(feed)
         self.report = SecondPass("full", feed.ids.numel(), reason)
         caching = {CACHE: self._prefix.cache if self._prefix else None, "use_cache": bool(self._prefix)}
-        for_loss = self._targets is not None and self._layout.config.projection
-        return Request(feed, self._targets.select if for_loss else no_logits, self._inputs | caching)
+        targets = self._targets if self._layout.config.projection else None
+        return Request(feed, targets.select if targets is not None else no_logits, self._inputs | caching)
 
     @eager
     def second(self, feed: Feed, first: Pass) -> Request:

@@ -166,6 +166,7 @@ def start_gently(model: NumValueForCausalLM, word: int) -> None:
     encoder.anchor.copy_(known * size)
     encoder.fallback.mul_(size)
     if (linear := model.num_projection.linear) is None:
+        assert model.num_projection.vector is not None
         model.num_projection.vector.add_(known)
     else:
         linear.bias.copy_(known * _rms(linear.weight) * linear.in_features**0.5)
