@@ -25,6 +25,7 @@ from numvalue.cli.tuning import tune_process
 from numvalue.eval import report
 from numvalue.eval.lengths import ALIGNED, items_at, score_longer
 from numvalue.eval.plots import RANGE, drawing, length_axis
+from numvalue.studies.page import markdown_table
 from numvalue.training.logs import logged
 from numvalue.training.recipe_files import load_recipe
 
@@ -141,8 +142,7 @@ def over_seeds(frame, low, high):
 
 
 def markdown(frame, corner):
-    lines = [[corner, *frame.columns], ["---"] * (frame.shape[1] + 1), *frame.itertuples()]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return markdown_table([corner, *frame.columns], frame.astype(str).itertuples())
 
 
 def write_page(results, out):

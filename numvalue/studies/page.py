@@ -39,7 +39,7 @@ def write_page(study: Study, found: Found, folder: Path, name: str) -> str:
         row.append(_mean([run.steps for run in runs.values()], ",.0f"))
         row.append(_mean([run.seconds / 60 for run in runs.values() if run.seconds is not None], ".1f"))
         row.append(_mean([run.core_seconds / 60 for run in runs.values() if run.core_seconds is not None], ".1f"))
-    parts = [f"# {_text(study.title or name)}", _table([*header, "Steps", "Minutes", "Core-minutes"], rows)]
+    parts = [f"# {_text(study.title or name)}", markdown_table([*header, "Steps", "Minutes", "Core-minutes"], rows)]
     if study.longer:
         parts += _longer(study, done)
     parts.append(_HOW)
@@ -87,7 +87,7 @@ def _longer(study: Study, done: Found) -> list[str]:
         row += [_spread([run.by_bucket.get(name) for run in runs.values()], ".3f") for name in buckets]
     lengths = " and ".join(", ".join(map(str, sorted(set(study.longer.lengths)))).rsplit(", ", 1))
     caption = f"Beyond the trained lengths, at {lengths}, with exact match in each of NUPA's buckets:"
-    return [caption, _table([*header, *buckets], rows)]
+    return [caption, markdown_table([*header, *buckets], rows)]
 
 
 def _difference(ours: Mapping[int, Scores], theirs: Mapping[int, Scores]) -> str:
@@ -114,7 +114,7 @@ def _spread(values: Sequence[float | None], form: str) -> str:
     return _mean(known, form) + (f" ± {stdev(known):{form}}" if len(known) > 1 else "")
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 

@@ -88,10 +88,10 @@ def _options_that_fit(recipe: Recipe, backbone: PreTrainedModel | None) -> dict[
     method, options = recipe.method, recipe.method.attach_options
     if method.place_attention in (None, False):
         return options
-    if not method.attaches or "place_attention" not in options:
-        reason = (
-            f"the method {'with num_token: false' if method.name == 'numvalue' else method.name} has no <num> of ours"
-        )
+    if method.name != "numvalue":
+        reason = f"the method {method.name} has no <num> of ours"
+    elif "place_attention" not in options:
+        reason = "the method with num_token: false has no <num> of ours"
     elif not method.places_optional:
         return options
     elif backbone is None or recipe.backbone.pretrained:
