@@ -8,12 +8,13 @@ four settings, and the validation rows choose one. A result that is in --out is 
 
 import argparse
 import json
-import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import Ridge
@@ -23,25 +24,72 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, get_lin
 
 import numvalue
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import regression
-
 COLUMNS = ["smiles", "measured log solubility in mols per litre"]
 STEPS, PENALTIES = (250, 500, 1000, 2000), (0.3, 1, 3, 10)
+BATCH = 32
+RECIPE = {
+    "backbone": {
+        "model_type": "qwen3",
+        "config": {
+            "num_hidden_layers": 3,
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 4,
+            "head_dim": 16,
+            "max_position_embeddings": 2**20,  # no weights depend on it
+        },
+        "init": "ordered_digits",
+        "max_vocab_size": 300,  # little more than single characters
+    },
+    "training": {
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": BATCH,
+        "train_sampling_strategy": "sequential",
+        "muon": {"learning_rate": 0.01},
+        "learning_rate": 0.005,
+        "warmup_steps": 0.05,
+        "save_strategy": "no",
+        "logging_steps": 0.25,
+    },
+    "eval": {"holdout": 0},
+}
+
+
+def prompts(texts):
+    return [f"{text.strip()} =" for text in texts]
+
+
+def batches(texts, steps, rng):
+    """Random rows, in batches of roughly like length, which need less padding."""
+    drawn = rng.integers(len(texts), size=steps * BATCH)
+    sizes = [len(text) * rng.uniform(0.5, 1) for text in texts[drawn]]
+    return rng.permutation(drawn[np.argsort(sizes)].reshape(steps, BATCH))
 
 
 def language_model(method, texts, values, steps, seed):
-    """The example's model, on the targets as they are."""
-    return regression.fit(
-        texts, values, noise=0, steps=steps, seed=seed, recipe={**regression.RECIPE, "method": method}
-    )
+    """It writes the target after the text, and predicts the mean of the middle 80% of its distribution."""
+    shown = batches(texts, steps, np.random.default_rng(seed)).flatten()
+    completions = [" " + np.format_float_positional(value + 0, trim="-") for value in values[shown].round(13)]  # no -0
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "rows.jsonl")
+        rows = pd.DataFrame({"prompt": prompts(texts[shown]), "completion": completions})
+        rows.to_json(file, orient="records", lines=True)
+        overrides = {"method": method, "data.file": str(file), "training.seed": seed}
+        run = numvalue.train(RECIPE, out=Path(folder, "run"), overrides=overrides)
+
+    def predict(texts):
+        found = numvalue.predict_numbers(run.model, run.tokenizer, prompts(texts), samples=64)
+        return [np.mean([each.quantile(q) for q in np.linspace(0.1, 0.9, 17)]) for each in found]
+
+    return predict
 
 
 def head(texts, values, steps, seed):
     """The same backbone, vocabulary, batches and optimizers, with a linear head and the squared error."""
     set_seed(seed)
-    backbone, training = regression.RECIPE["backbone"], regression.RECIPE["training"]
-    tokenizer = numvalue.build_tokenizer(regression.prompts(texts), vocab_size=backbone["max_vocab_size"])
+    backbone, training = RECIPE["backbone"], RECIPE["training"]
+    tokenizer = numvalue.build_tokenizer(prompts(texts), vocab_size=backbone["max_vocab_size"])
     sizes = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "num_labels": 1}
     model = AutoModelForSequenceClassification.from_config(
         AutoConfig.for_model(backbone["model_type"], **backbone["config"], **sizes)
@@ -56,10 +104,10 @@ def head(texts, values, steps, seed):
     schedules = [get_linear_schedule_with_warmup(each, training["warmup_steps"] * steps, steps) for each in optimizers]
 
     def output(texts):
-        return model(**tokenizer(regression.prompts(texts), padding=True, return_tensors="pt")).logits[:, 0]
+        return model(**tokenizer(prompts(texts), padding=True, return_tensors="pt")).logits[:, 0]
 
     scaled = torch.tensor((values - values.mean()) / values.std()).float()
-    for batch in regression.batches(texts, steps, np.random.default_rng(seed)):
+    for batch in batches(texts, steps, np.random.default_rng(seed)):
         torch.nn.functional.mse_loss(output(texts[batch]), scaled[batch]).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         for each in (*optimizers, *schedules):
@@ -110,7 +158,7 @@ def main():
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     rows = numvalue.data.read_table(options.data, COLUMNS)
-    texts, values = rows[COLUMNS[0]].str.strip().to_numpy(), regression.targets(rows[COLUMNS[1]])
+    texts, values = rows[COLUMNS[0]].str.strip().to_numpy(), rows[COLUMNS[1]].to_numpy(float)
     found = {label: [result(texts, values, label, seed, options.out) for seed in options.seeds] for label in METHODS}
     table("Method", "Test RMSE", "By split", "Chosen steps or penalty")
     for label, runs in found.items():

@@ -2,6 +2,7 @@
 
 from importlib import import_module
 from importlib.metadata import version
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from numvalue.inference.complete import complete
     from numvalue.inference.distribution import NumberDistribution, predict_numbers
     from numvalue.inference.scoring import perplexity, score
+    from numvalue.tabular.regressor import NumValueRegressor
     from numvalue.training.run import train
 
 __version__ = version("numvalue")
@@ -56,6 +58,8 @@ __all__ = [
     "train",
     "warm_up",
 ]
+if find_spec("sklearn"):  # or else `import *` would need the tables extra
+    __all__ += ["NumValueRegressor"]
 
 for _config, _model in ((NumValueConfig, NumValueForCausalLM), (RivalConfig, RivalForCausalLM)):
     AutoConfig.register(_config.model_type, _config, exist_ok=True)
@@ -63,6 +67,7 @@ for _config, _model in ((NumValueConfig, NumValueForCausalLM), (RivalConfig, Riv
 
 # Imported on first use: loading a checkpoint needs none of them.
 _LAZY = {
+    "NumValueRegressor": "tabular.regressor",
     "NumberDistribution": "inference.distribution",
     "complete": "inference.complete",
     "evaluate": "eval.runner",

@@ -45,6 +45,7 @@ def attach(
     encoder_scale: float = 1.0,
     num_token: bool = True,
     projection: bool = True,
+    given_digits: bool = True,
     place_attention: bool | Mapping[str, Any] = False,
     place_values: bool = False,
     emitted_places: bool = False,

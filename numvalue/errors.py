@@ -18,6 +18,22 @@ def explaining(before: str, after: str, *kinds: type[Exception]) -> Iterator[Non
         raise NumValueError(f"{before} {' '.join(str(error).split())[:1000].rstrip('.')}. {after}".strip()) from error
 
 
+class MissingExtra(NumValueError, ImportError):
+    """A library is not installed."""
+
+
+@contextmanager
+def needs_extra(what: str, extra: str) -> Iterator[None]:
+    """Around the import of a library that only an extra installs."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"{what} needs {error.name}, from the {extra} extra. numvalue is not on PyPI, so run "
+            f"pip install 'PATH_TO_CLONE[{extra}]' or pip install 'numvalue[{extra}] @ git+REPOSITORY_URL'."
+        ) from error
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, and lists them all where they are few."""
     valid = sorted(choices)

@@ -20,6 +20,7 @@ Source = str | os.PathLike[str]
 
 #: A folder that has one of these holds a model: a checkpoint or an adapter.
 MODEL_MARKS = (CONFIG_NAME, ADAPTER_CONFIG_NAME)
+REGRESSOR_FILE = "regressor.json"  #: marks the folder of a fitted table
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _SAMPLED_MATRICES, _SAMPLED_VALUES = 16, 8
 
@@ -144,6 +145,8 @@ def loading(what: str, source: Source) -> Iterator[None]:
         folder = Path(source)
         if not folder.is_dir():
             problem = "there is no such folder, and no such model could be fetched from the hub. Check the name"
+        elif (folder / REGRESSOR_FILE).exists():
+            problem = "it holds a table's models. Use numvalue predict, or NumValueRegressor.load"
         elif what == "model" and (folder / "recipe.yaml").exists() and not has_model(folder):
             problem = f"its training has not finished. Go on with: numvalue train --out {source} --resume"
         else:

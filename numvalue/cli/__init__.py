@@ -6,7 +6,7 @@ import transformers
 import typer
 
 from numvalue import processes
-from numvalue.cli import compare, data, evaluate, generate, inspect, train
+from numvalue.cli import compare, data, evaluate, generate, inspect, tables, train
 from numvalue.cli.shared import stop
 from numvalue.cli.tuning import tune_process
 from numvalue.console import stderr
@@ -21,6 +21,8 @@ app = typer.Typer(
 app.command("train")(train.command)
 app.command("eval")(evaluate.command)
 app.command("generate", cls=generate.Command)(generate.command)
+app.command("fit")(tables.fit)
+app.command("predict")(tables.predict)
 app.command("compare")(compare.command)
 app.command("inspect")(inspect.command)
 app.add_typer(data.app, name="data")

@@ -9,8 +9,11 @@ import numvalue
 from numvalue import processes
 from numvalue.cli.examples import load_with_examples
 from numvalue.cli.shared import AsJson, Plugins, Source, print_results
+from numvalue.cli.tables import print_scores
 from numvalue.console import stderr
+from numvalue.errors import NumValueError
 from numvalue.folders import next_free, unused
+from numvalue.pretrained import REGRESSOR_FILE
 
 _OWN = "By default the run's own, or else"
 
@@ -38,6 +41,12 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Score a model by generating, and save every prediction. RUN may be any causal LM."""
+    if Path(run, REGRESSOR_FILE).exists():
+        from numvalue.tabular.run import score_file
+
+        if any((out, tasks, min_length, max_length, per_length, prompt_column, completion_column, chat)):
+            raise NumValueError(f"{run} holds a table's models. For those, eval takes only --data and --json.")
+        return print_scores(score_file(Path(run), data), as_json)
     processes.join()
     default = Path(run if Path(run).is_dir() else "runs", "eval")
     folder = processes.on_main(lambda: unused(out) if out else next_free(default))

@@ -13,7 +13,7 @@ import pandas as pd
 from numvalue.data.example import ASSISTANT, Example, paired
 from numvalue.data.nupa.official import from_layout
 from numvalue.data.nupa.tasks import TASKS
-from numvalue.data.tables import MissingColumn, column_key, parse_table
+from numvalue.data.tables import MissingColumn, column_key, open_table
 from numvalue.errors import NumValueError, shorten
 
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
@@ -55,10 +55,10 @@ def read_table(path: str | os.PathLike[str], columns: Sequence[str]) -> pd.DataF
     `columns` must be in the header, and filled in each row. They get the names as you spell them.
     """
     path, columns = Path(path), (columns,) if isinstance(columns, str) else tuple(columns)
-    header, rows = parse_table(read_text(path), path, (columns,), "Check the names.")
+    with open_table(path, (columns,), "Check the names.") as (header, _, rows):
+        cells = {origin: (row + [""] * len(header))[: len(header)] for origin, row in rows}
     asked = {column_key(name): name for name in columns}
     header = [asked.get(column_key(name), name) for name in header]
-    cells = {origin: (row + [""] * len(header))[: len(header)] for origin, row in rows}
     if not cells:
         raise NumValueError(f"{path} has no rows. Add some below its header.")
     for origin, row in cells.items():
@@ -109,8 +109,8 @@ def _lines(path: Path) -> Records:
 
 
 def _table(path: Path, columns: tuple[str, str]) -> Records:
-    header, rows = parse_table(read_text(path), path, _KNOWN if columns == _USUAL else (columns,), _OTHER_NAMES)
-    return ((origin, dict(zip(header, row, strict=False))) for origin, row in rows)
+    with open_table(path, _KNOWN if columns == _USUAL else (columns,), _OTHER_NAMES) as (header, _, rows):
+        yield from ((origin, dict(zip(header, row, strict=False))) for origin, row in rows)
 
 
 def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:

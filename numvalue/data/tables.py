@@ -1,58 +1,114 @@
-"""The header and the rows of a CSV text, whatever its delimiter."""
+"""The header and the rows of a CSV file, whatever its delimiter and encoding. It is read line by line."""
 
 import csv
-import io
 import logging
-from collections.abc import Iterator, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
+
+import charset_normalizer
+import pandas as pd
 
 from numvalue.errors import NumValueError, shorten
+from numvalue.folders import writing
 
 logger = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[str, list[str]]]  # each with its place in the file
 _DELIMITERS = ",;\t|"
+_ENCODINGS, _SAMPLE = ["utf_8", "utf_16", "cp1252"], 1 << 22
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_SIGNED = re.compile(r"\s*[-+](?:[0-9.,]+(?:[eE][-+]?[0-9]+)?%?|inf)?\s*")
 
 
 class MissingColumn(NumValueError):
     """The file has other column names than those asked for."""
 
 
+class Table(NamedTuple):
+    header: list[str]
+    delimiter: str
+    rows: Rows
+
+
+def csv_cell(cell: object) -> str:
+    """A text that a spreadsheet would run as a formula gets an apostrophe in front. A signed number does not."""
+    text = "" if cell is None or cell is pd.NA else str(cell)
+    return f"'{text}" if _FORMULA.match(text) and not _SIGNED.fullmatch(text) else text
+
+
+def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
+    """A new CSV file, without the index, in which every text stays text when a spreadsheet opens it."""
+    if Path(path).exists():
+        raise NumValueError(f"{path} exists, and was not changed. Choose another name.")
+    with writing(Path(path)) as file:
+        cells = table.astype(object).where(table.notna(), None).map(csv_cell)
+        cells.to_csv(file, index=False, header=list(map(csv_cell, table.columns)), lineterminator="\n")
+
+
 def column_key(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().lstrip("\ufeff").casefold()
 
 
-def parse_table(text: str, path: Path, choices: Sequence[Sequence[str]], remedy: str) -> tuple[list[str], Rows]:
-    """The header is the first line that has all the names of one of `choices`, which are tried in turn."""
-    lines = io.StringIO(text).readlines()
-    headers = (
-        (above, delimiter, header, names)
-        for names in choices
-        for above, line in enumerate(lines[:20])
+@contextmanager
+def open_table(path: Path, choices: Sequence[Sequence[str]], remedy: str, *, quiet: bool = False) -> Iterator[Table]:
+    """The header is the first line that has all the names of one of `choices`, which are tried in turn.
+
+    Unless `quiet`, a line that is not read as data is reported.
+    """
+    try:
+        with path.open("rb") as raw:
+            sample = raw.read(_SAMPLE) + raw.readline()
+        sample = sample if len(sample) <= _SAMPLE else sample[: len(sample) // 2 * 2]  # whole units of UTF-16
+        found = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=10).best()
+        file = path.open(encoding=found.encoding if found else "utf-8")
+    except OSError as error:
+        raise NumValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    with file:
+        try:
+            top = [line.removeprefix("\ufeff") for line in islice(file, 20)]
+            above, delimiter, header = _header(top, path, choices, remedy)
+            if "".join(top[:above]).strip(f"{delimiter} \n") and not quiet:
+                logger.warning("%s: the header is on line %d. What stands above it is not data.", path, above + 1)
+            csv.field_size_limit(max(csv.field_size_limit(), min(path.stat().st_size, 2**31 - 1)))
+            yield Table(header, delimiter, _rows(chain(top[above:], file), above, header, delimiter, path, quiet))
+        except UnicodeError:
+            raise NumValueError(f"{path} is not text in one encoding. Save it as a CSV file in UTF-8.") from None
+
+
+def _header(top: list[str], path: Path, choices: Sequence[Sequence[str]], remedy: str) -> tuple[int, str, list[str]]:
+    """The lines above it, its delimiter and its names."""
+    lines = [
+        (above, delimiter, header, [*map(column_key, header)])
+        for above, line in enumerate(top)
         for delimiter in _DELIMITERS
-        for header in csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
-        if {*map(column_key, names)} <= {*map(column_key, header)}
-    )
-    above, delimiter, header, names = next(headers, (0, "", [], ()))
-    if not header:
-        wanted = f"column{'s' * (len(choices[0]) > 1)} {' and '.join(map(repr, choices[0]))}"
-        if not text.strip():
-            raise MissingColumn(f"{path} is empty. Give it a header with the {wanted}, and rows.")
-        first = shorten(lines[0].strip(), 80)
-        raise MissingColumn(f"{path}: no header names the {wanted}; line 1 is {first}. {remedy}")
-    if "".join(lines[:above]).strip(f"{delimiter} \n"):
-        logger.warning("%s: the header is on line %d. What stands above it is not read as data.", path, above + 1)
-    for column in names:
-        if [*map(column_key, header)].count(column_key(column)) > 1:
-            raise NumValueError(f"{path}, line {above + 1}: two columns are named {column!r}. Rename one.")
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    return header, _rows(lines, above, header, delimiter, path)
+        for header in csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True)
+    ]
+    for names in choices:
+        for above, delimiter, header, keys in lines:
+            if {*map(column_key, names)} <= {*keys}:
+                for name in (name for name in names if keys.count(column_key(name)) > 1):
+                    raise NumValueError(f"{path}, line {above + 1}: two columns are named {name!r}. Rename one.")
+                return above, delimiter, header[: max(at for at, key in enumerate(keys, 1) if key)]
+    lacking = ([name for name in choices[0] if column_key(name) not in keys] for *_, keys in lines)
+    names = min(lacking, key=len, default=choices[0])
+    wanted = f"column{'s' * (len(names) > 1)} {' and '.join(map(repr, names))}"
+    if not "".join(top).strip():
+        raise MissingColumn(f"{path} is empty. Give it a header with the {wanted}, and rows.")
+    raise MissingColumn(f"{path}: no header names the {wanted}; line 1 is {shorten(top[0].strip(), 200)}. {remedy}")
 
 
-def _rows(lines: list[str], above: int, header: list[str], delimiter: str, path: Path) -> Rows:
-    padded = f"{delimiter} " in lines[above]  # "a, b": the space is then layout, in the rows too
-    reader = csv.reader(lines[above + 1 :], delimiter=delimiter, skipinitialspace=padded, strict=True)
-    origin = f"{path}, line {above + 2}"
+def _rows(lines: Iterable[str], above: int, header: list[str], delimiter: str, path: Path, quiet: bool) -> Rows:
+    """`lines` begin with the header's."""
+    lines = iter(lines)
+    padded = f"{delimiter} " in next(lines)  # "a, b": the space is then layout, in the rows too
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    keys, origin, empty = [*map(column_key, header)], f"{path}, line {above + 2}", []
+    names = set(keys)
     try:
         for row in reader:
             if "".join(row[len(header) :]).strip():
@@ -60,10 +116,18 @@ def _rows(lines: list[str], above: int, header: list[str], delimiter: str, path:
                     f"{origin}: {len(row)} fields, but the header has {len(header)}. "
                     f"Put quotes around a field that holds {delimiter!r}."
                 )
-            if row == header:
-                logger.warning("%s repeats the header, and is not read as data.", origin)
-            elif "".join(row).strip():
+            if not "".join(row).strip():
+                empty += [origin] * (len(row) > 1 or len(header) == 1)
+            elif column_key(row[0]) not in names or sorted(own := [*map(column_key, row[: len(keys)])]) != sorted(keys):
                 yield origin, row
+            elif own != keys:
+                raise NumValueError(f"{origin} is a second header, with the columns in another order. Match the first.")
+            elif not quiet:
+                logger.warning("%s repeats the header, and is not read as data.", origin)
             origin = f"{path}, line {above + 2 + reader.line_num}"
     except csv.Error as error:
         raise NumValueError(f"{origin}: not valid CSV ({error}). Close each quote, and double those inside.") from None
+    if empty and not quiet:
+        logger.warning(
+            "%d row(s) have no filled cell, and are not read as data. The first is %s.", len(empty), empty[0]
+        )

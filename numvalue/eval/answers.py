@@ -22,7 +22,7 @@ _MAY_GO_ON = re.compile(r"[.,/eE+\-− ]{0,2}|,[0-9]{1,2}")
 def reference(completion: str) -> str | None:
     """The answer of a completion whose last line holds `####` and one number, and else None."""
     _, marker, rest = _plain(completion).strip().rpartition("\n")[2].rpartition("####")
-    found = _quantities(rest) if marker else []
+    found = quantities(rest) if marker else []
     return found[0].text if len(found) == 1 and _ANNOUNCEMENTS[0].match(marker + rest) else None
 
 
@@ -33,11 +33,11 @@ def final_answer(text: str, *, finished: bool) -> str:
     question that the model makes up is not read. Nor does a number count that the budget of tokens may have cut.
     """
     text, *further = _NEXT_QUESTION.split(_plain(text).lstrip(), maxsplit=1)
-    if (mark := _LIST_MARK.search(text)) and mark[1] == "1" and _quantities(bare := _LIST_MARK.sub("", text)):
+    if (mark := _LIST_MARK.search(text)) and mark[1] == "1" and quantities(bare := _LIST_MARK.sub("", text)):
         text = bare
     announced = next(filter(None, (pattern.search(text) for pattern in _ANNOUNCEMENTS)), None)
     text = text[announced.end() :] if announced else text
-    if not (found := _quantities(text)):
+    if not (found := quantities(text)):
         return ""
     answer = found[0 if announced else -1]
     return "" if not (finished or further) and _MAY_GO_ON.fullmatch(text, answer.end) else answer.text
@@ -66,7 +66,7 @@ def _plain(text: str) -> str:
     return re.sub(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}", r"\1/\2", text)
 
 
-def _quantities(text: str) -> list[Number]:
+def quantities(text: str) -> list[Number]:
     """The numbers of `text`, with a fraction such as `3/4` as one."""
     found: list[Number] = []
     for number in find_numbers(text):

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from numvalue.data.nupa.tasks import TASKS
+from numvalue.eval.quantities import NUMERIC, numeric_metrics, paired_values
 from numvalue.folders import write_json, writing
 
 FORMAT_VERSION = 1
@@ -44,9 +45,11 @@ def summarize(predictions: list[dict[str, Any]], **counts: int) -> dict[str, Any
         if task in TASKS:
             entry["by_bucket"] = _grouped(items, "bucket")
             entry["greatest_length"] = {level: _greatest_length(by_length, level) for level in _LEVELS}
+    values = paired_values(predictions)
     return {
         "format_version": FORMAT_VERSION,
         **_means(frame),
+        **({**numeric_metrics(*values[:2]), "not_numeric": values[2]} if values else {}),
         **counts,
         "unfinished": int((~frame["finished"]).sum()),
         "no_answer": sum(not record["prediction"] for record in predictions),
@@ -104,6 +107,11 @@ def table(results: dict[str, Any]) -> Table:
 def headline(results: dict[str, Any]) -> str:
     means = ", ".join(f"{name} {results[name]:.3f}" for name in METRICS)
     missing = f", {results['no_answer']} of them without an answer" if results.get("no_answer") else ""
+    if "rmse" in results and not results["by_task"].keys() <= TASKS.keys():  # NUPA's answers span too many sizes
+        means += "".join(f", {name} {results[name]:.4g}" for name in NUMERIC)
+        missing = f", {results['not_numeric']} of them without an answer that is a number" * bool(
+            results["not_numeric"]
+        )
     return f"{means} over {results['items']} items{missing}"
 
 

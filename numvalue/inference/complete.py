@@ -58,16 +58,16 @@ def complete(
     return [completion.text for completion in completions]
 
 
-def _batches(prompts: list[list[int]], budgets: list[int], size: int, context: int | None) -> Iterator[list[int]]:
+def _batches(sizes: list[int], budgets: list[int], size: int, context: int | None) -> Iterator[list[int]]:
     """Indices of rows with like budgets. In a batch, the longest prompt and budget together fit the context."""
     batch: list[int] = []
     widest = 0
-    for index in sorted(range(len(prompts)), key=lambda index: (budgets[index], len(prompts[index]))):
+    for index in sorted(range(len(sizes)), key=lambda index: (budgets[index], sizes[index])):
         if len(batch) == size or (batch and context is not None and widest + budgets[index] > context):
             yield batch
             batch, widest = [], 0
         batch.append(index)
-        widest = max(widest, len(prompts[index]))
+        widest = max(widest, sizes[index])
     if batch:
         yield batch
 
@@ -87,10 +87,10 @@ def generate_all(
     """
     if batch_size < 1:
         raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
-    prompts = [row.prompt for row in questions.rows]
+    prompts, sizes = [row.prompt for row in questions.rows], [row.prompt_size for row in questions.rows]
     context, pad = context_length(model.config), padding_id(tokenizer)
     if context is not None:
-        budgets = [max(1, min(budget, context - len(ids))) for budget, ids in zip(budgets, prompts, strict=True)]
+        budgets = [max(1, min(budget, context - size)) for budget, size in zip(budgets, sizes, strict=True)]
     own = model.generation_config.eos_token_id
     # A template may close the assistant's turn with a token that the model's own settings do not name.
     pairs = zip(questions.examples, questions.rows, strict=True)
@@ -101,7 +101,7 @@ def generate_all(
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    batches = list(_batches(prompts, budgets, batch_size, context))
+    batches = list(_batches(sizes, budgets, batch_size, context))
     if sharded:
         batches, progress = batches[processes.rank() :: processes.count()], progress and processes.is_main()
     done: dict[int, Completion] = {}

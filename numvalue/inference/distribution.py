@@ -1,18 +1,24 @@
 """`predict_numbers`: the distribution of the number that a model writes next."""
 
 import logging
+import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.special import logit
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue.baselines.table import refuse_rival
 from numvalue.data.example import Messages, asked
 from numvalue.errors import NumValueError, shorten
+from numvalue.inference.one_pass import next_mixtures
 from numvalue.inference.rows import check_limits, context_length, encode, evaluating
 from numvalue.inference.search import Search
+from numvalue.modeling.mixture import Mixtures
 from numvalue.numerals import DIGITS
 
 logger = logging.getLogger(__name__)
@@ -56,6 +62,9 @@ class NumberDistribution:
         """The least value that has a share `q` of the probability at or below it."""
         if not (isinstance(q, _Real) and 0 <= q <= 1):
             raise NumValueError(f"q is {q!r}. Give one share from 0 to 1, such as 0.95.")
+        return self._quantile(q)
+
+    def _quantile(self, q: float) -> float:
         values, weights = self._arrays()
         return float(values[min(int(np.searchsorted(weights.cumsum(), q)), len(values) - 1)])
 
@@ -68,6 +77,21 @@ class NumberDistribution:
         return np.array(list(map(float, known))), np.array(list(known.values()))
 
 
+class _FromMixture(NumberDistribution):
+    """Its quantiles are exact. For the other figures, `count` evenly spaced ones stand for the whole."""
+
+    def __init__(self, mixture: Mixtures, count: int, seed: Sequence[int]) -> None:
+        self.mass, self._mixture, self._count, self._seed, self._problem = 1.0, mixture, count, seed, None
+
+    @cached_property
+    def _found(self) -> Mapping[Decimal, float]:  # type: ignore[override]
+        values = self._mixture.quantiles(logit((np.arange(self._count) + 0.5) / self._count))[0]
+        return {Decimal(str(value)): times / self._count for value, times in Counter(values.tolist()).items()}
+
+    def _quantile(self, q: float) -> float:
+        return float(self._mixture.quantiles(logit([q]))[0, 0]) if 0 < q < 1 else math.copysign(math.inf, q - 0.5)
+
+
 def predict_numbers(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -77,6 +101,7 @@ def predict_numbers(
     max_new_tokens: int = 32,
     min_mass: float = 0.01,
     seed: int = 0,
+    head: str | None = None,
 ) -> list[NumberDistribution]:
     """For each prompt, the distribution of the number with which any causal LM's completion begins.
 
@@ -84,6 +109,7 @@ def predict_numbers(
         samples: how many texts are followed at once, and how many draws each result has.
         max_new_tokens: for the number and the token that ends it. Longer numbers are left out, with a warning.
         min_mass: where a number is less likely than this, there is a warning, and reading a figure raises.
+        head: "mixture" reads that head after the prompt, in one pass, and takes it that a number follows.
     """
     examples = asked(prompts, "predict_numbers")
     for name, value, least in (("samples", samples, 1), ("max_new_tokens", max_new_tokens, 2), ("seed", seed, 0)):
@@ -95,11 +121,15 @@ def predict_numbers(
     check_limits(examples, model.config, completions=False)
     rows, context = encode(examples, tokenizer, model.config, end=False), context_length(model.config)
 
+    if head is not None:
+        mixtures = next_mixtures(model, head, rows)
+        return [_FromMixture(mixtures.row(at), samples, [seed, *row.prompt]) for at, row in enumerate(rows)]
+
     results, problems, cut = [], [], []
     search = Search(model, tokenizer, samples)
     with evaluating(model), torch.no_grad():
         for example, row in zip(examples, rows, strict=True):
-            budget = max_new_tokens if context is None else min(max_new_tokens, context - len(row.prompt) + 1)
+            budget = max_new_tokens if context is None else min(max_new_tokens, context - row.prompt_size + 1)
             spaced = not example.turns and example.prompt.endswith((" ", *DIGITS))
             found, left_out = search.run(row.prompt, budget, spaced, np.random.default_rng(seed))
             mass, problem = sum(found.values()), None

@@ -3,23 +3,40 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from types import SimpleNamespace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
+import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from numvalue.baselines.table import rival_of
 from numvalue.data.example import Example, context_of
 from numvalue.errors import NumValueError, explaining, shorten
 from numvalue.inference.chat import Chat
-from numvalue.modeling.configuration import has_num_token
-from numvalue.modeling.values import past_limit, safe_digits
+from numvalue.losses.targets import IGNORE
+from numvalue.modeling.configuration import drops_digits, has_num_token
+from numvalue.modeling.layout import Layout
+from numvalue.modeling.values import past_limit, safe_digits, spelling_table
 from numvalue.numerals import DIGITS, find_numbers, parse_numeral
+from numvalue.tokenization.spelling import reader_spellings
+
+_SPELLINGS: WeakKeyDictionary[PreTrainedTokenizerBase, torch.Tensor] = WeakKeyDictionary()
+_READ_AT_ONCE = 1024  # rows
 
 
 class Row(NamedTuple):
     prompt: list[int]
     completion: list[int]  #: with the end-of-text token, if the tokenizer has one
     spoken: tuple[int, ...] = ()  #: the places in the prompt that are labelled too: the assistant's earlier turns
+    dropped: int = 0  #: the prompt's tokens that `given_digits=False` keeps from the backbone
+
+    @property
+    def prompt_size(self) -> int:
+        """What the prompt takes of the model's context."""
+        return len(self.prompt) - self.dropped
 
     @property
     def label_count(self) -> int:
@@ -70,16 +87,35 @@ def encode(
     plain = iter(_plain([each for each in texts if not each.turns], tokenizer, end))
     chat = Chat(tokenizer) if any(example.turns for example in examples) else None
     rows = [_conversation(each, chat, end) if chat and each.turns else next(plain) for each in texts]
+    if drops_digits(config):
+        rows = _with_dropped(rows, tokenizer, config)
     limit = context_length(config)
     for example, row in zip(examples, rows, strict=True):
         if not row.prompt:
             raise NumValueError(f"{_place(example)}: the prompt is empty. Give the model some text to continue.")
-        if limit is not None and (size := len(row.prompt) + len(row.completion)) > limit:
+        if limit is not None and (size := row.prompt_size + len(row.completion)) > limit:
             raise NumValueError(
                 f"{_place(example)}: the row has {size} tokens, but the model's context holds {limit}. "
                 "Shorten the row, or use a backbone with a larger max_position_embeddings."
             )
     return rows
+
+
+def _with_dropped(rows: list[Row], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[Row]:
+    """The prompts are read as one text, with a gap after each."""
+    if tokenizer not in _SPELLINGS:
+        _SPELLINGS[tokenizer] = spelling_table(reader_spellings(tokenizer.backend_tokenizer))
+    reader, counted = SimpleNamespace(config=config, spellings=_SPELLINGS[tokenizer]), []
+    for start in range(0, len(rows), _READ_AT_ONCE):
+        some = rows[start : start + _READ_AT_ONCE]
+        ids = np.fromiter(chain.from_iterable([*row.prompt, len(reader.spellings)] for row in some), np.int64)
+        starts = np.cumsum([0, *(len(row.prompt) + 1 for row in some[:-1])])
+        labels = np.full_like(ids, IGNORE)
+        labels[[first + place for first, row in zip(starts, some, strict=True) for place in row.spoken]] = 0
+        digits = Layout.read(reader, torch.from_numpy(ids)[None], labels=torch.from_numpy(labels)[None]).given_digits
+        counts = np.add.reduceat(digits[0].numpy(), starts, dtype=np.int64).tolist()
+        counted += [row._replace(dropped=count) for row, count in zip(some, counts, strict=True)]
+    return counted
 
 
 def _plain(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, end: bool) -> list[Row]:

@@ -54,6 +54,8 @@ def run_backbone(backbone: Any, request: Request, wrapped: Any = None) -> Pass:
             f"{type(backbone).__name__} did not run its input embedding and its output layer once over all "
             "tokens, so numvalue cannot place its vectors. Turn off fused output layers, or use another backbone."
         )
+    if (short := request.feed.short) is not None and output.get("hidden_states") is not None:
+        output["hidden_states"] = tuple(map(short.restore, output["hidden_states"]))
     return Pass(output, hooks.states[0])
 
 
@@ -61,6 +63,11 @@ class _Hooks:
     @eager
     def __init__(self, backbone: Any, request: Request) -> None:
         self.feed, self.select, inputs = request
+        if (short := self.feed.short) is not None:
+            self.feed = self.feed.shortened(backbone)
+            if (types := inputs.get("token_type_ids")) is not None:
+                inputs = {**inputs, "token_type_ids": short.cut(types[:, -short.back.shape[1] :])}
+        self.short = short
         text = {"input_ids": self.feed.ids, "attention_mask": self.feed.mask, "position_ids": self.feed.positions}
         if self.feed.placed is not None:
             check_implementation(backbone)
@@ -90,8 +97,8 @@ class _Hooks:
     def capture(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         if threading.get_ident() != self.thread:
             return None
-        self.states.append(args[0])
-        return (self.select(args[0]), *args[1:])
+        self.states.append(args[0] if self.short is None else self.short.restore(args[0]))
+        return (self.select(self.states[-1]), *args[1:])
 
 
 def inject(embeddings: Tensor, ids: Tensor, num_token_id: int, vectors: Tensor) -> Tensor:

@@ -60,6 +60,7 @@ OPTIONS = {
     "encoder_scale": Option(1.0, *_SCALE),
     "num_token": Option(True, *_FLAG, since=2),
     "projection": Option(True, *_FLAG, since=2),
+    "given_digits": Option(True, *_FLAG, since=2),
     "place_attention": Option(False, bool | dict[str, Any], "Give True, False or a dict of its options.", since=2),
     "place_values": Option(False, bool),
     "emitted_places": Option(False, bool),
@@ -113,7 +114,8 @@ def without_unused(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def needed_version(values: Mapping[str, Any]) -> int:
     """The oldest format that holds these options' `values`, so that an older release opens what it can."""
-    return max(OPTIONS[name].since for name in without_unused(values) if name in OPTIONS)
+    versions = [OPTIONS[name].since for name in without_unused(values) if name in OPTIONS]
+    return max(*versions, 2 if values.get("encoder") == "quantile" else 1)
 
 
 class NumValueConfig(WrapperConfig):
@@ -132,6 +134,7 @@ class NumValueConfig(WrapperConfig):
         encoder_scale: float = 1.0,
         num_token: bool = True,
         projection: bool = True,
+        given_digits: bool = True,
         place_attention: bool | Mapping[str, Any] = False,
         place_values: bool = False,
         emitted_places: bool = False,
@@ -167,6 +170,9 @@ class NumValueConfig(WrapperConfig):
         for name in ("emitted_places", "place_attention", "heads") if not num_token else ():
             if options[name]:
                 raise NumValueError(f"{name} needs the state before a <num>. Remove it, or set num_token=True.")
+        if not given_digits and (options["place_attention"] or not num_token):
+            other = "place_attention" if num_token else "num_token=False"
+            raise NumValueError(f"{other} needs the digits that given_digits=False drops. Remove one of the two.")
         if emitted_places and not place_values:
             raise NumValueError("emitted_places extends the place values of given numbers. Also set place_values=True.")
         self.update({**options, "format_version": needed_version(options), "grammar_version": grammar_version})
@@ -203,6 +209,11 @@ class NumValueConfig(WrapperConfig):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / f"{_STUB_MODULE}.py").write_text(_STUB, encoding="utf-8")
         super().save_pretrained(save_directory, *args, **kwargs)
+
+
+def drops_digits(config: PreTrainedConfig) -> bool:
+    """Whether any model's `config` is that of one with `given_digits=False`."""
+    return isinstance(config, NumValueConfig) and not config.given_digits
 
 
 def has_num_token(config: PreTrainedConfig) -> bool:

@@ -102,6 +102,11 @@ class ValueEmbedding(nn.Module):
         device = self.fallback.device
         vectors = self.fallback[None]
         if distinct:
+            if getattr(self.network, "unfitted", False) is True:
+                raise NumValueError(
+                    f"The {self.config.encoder} encoder has not been fitted. "
+                    "First call model.fit_numbers(texts) with the training prompts."
+                )
             encoded = self.network(NumberDigits.of(distinct, device))
             if encoded.shape != (len(distinct), self.config.embedding_size):
                 raise NumValueError(

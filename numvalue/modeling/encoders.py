@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -29,6 +30,7 @@ class Registry(dict[str, type[nn.Module]]):
 
         def add(cls: ModuleClass) -> ModuleClass:
             known = self.get(name, cls)
+            known = cls if vars(known).get("replaceable") else known
             if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
                 raise NumValueError(f"The {self.kind} name {name!r} is taken by {known.__qualname__}. Choose another.")
             for method in self.methods:
@@ -46,8 +48,13 @@ class Registry(dict[str, type[nn.Module]]):
                 f"There is no {self.kind} {name!r}. {suggest(name, self)} If it is your own, first import the "
                 "module that registers it (--plugin MODULE on the command line).".replace("  ", " ")
             )
-        with explaining(f"{what} do not fit the {name} {self.kind}:", "", TypeError):
-            inspect.signature(self[name]).bind(None, **options)
+        with explaining(f"{what} do not fit the {name} {self.kind}:", "", TypeError, ValueError):
+            (signature := inspect.signature(self[name])).bind(None, **options)
+            for key, value in options.items() if self[name].__module__.startswith("numvalue.") else ():
+                try:
+                    TypeAdapter(signature.parameters[key].annotation).validate_python(value, strict=True)
+                except ValidationError as error:
+                    raise ValueError(f"{key} is {value!r}. {error.errors()[0]['msg']}") from None
         return self[name]
 
 

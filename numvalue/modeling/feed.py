@@ -12,6 +12,7 @@ from numvalue.modeling.heads import Projected
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.place_attention import Placed
 from numvalue.modeling.places import place_history, place_vectors
+from numvalue.modeling.shortening import Shortening
 
 
 class Feed(NamedTuple):
@@ -22,10 +23,17 @@ class Feed(NamedTuple):
     num_token_id: int = -1
     place_history: Tensor | None = None  #: of these tokens and all before them, with `emitted_places`
     placed: Placed | None = None  #: with `place_attention`
+    short: Shortening | None = None  #: with `given_digits=False`
 
     @property
     def marks(self) -> Tensor | None:
         return None if self.placed is None else self.placed.marks
+
+    def shortened(self, backbone: Any) -> "Feed":
+        """What the backbone gets under `short`."""
+        assert self.short is not None
+        ids, vectors = self.short.cut(self.ids), None if self.vectors is None else self.short.cut(self.vectors)
+        return Feed(ids, self.short.mask, self.short.positions(self.positions, backbone), vectors, self.num_token_id)
 
     def with_emitted_places(self, lengths: Tensor, table: Tensor, spellings: Tensor, before: Any) -> "Feed":
         """Add the emitted digits' place vectors. `lengths` (B, T) is 0 but at an emitted `<num>`."""
@@ -43,8 +51,24 @@ class Feed(NamedTuple):
 
 
 @eager
+def shortening(layout: Layout, before: Any = None, *, cached: bool, until: Tensor | None = None) -> Shortening | None:
+    """None unless the model drops given digits. With `until` (B,), each row also ends after that column."""
+    if layout.config.given_digits:
+        return None
+    dropped = layout.given_digits
+    if until is not None:
+        dropped = dropped | (torch.arange(dropped.shape[1], device=dropped.device) > until[:, None])
+    return Shortening.of(dropped, layout.mask, before, cached=cached)
+
+
+@eager
 def build_feed(
-    model: Any, layout: Layout, encoded: Encoded, stand_in: Projected | None = None, before: Any = None
+    model: Any,
+    layout: Layout,
+    encoded: Encoded,
+    stand_in: Projected | None = None,
+    before: Any = None,
+    short: Shortening | None = None,
 ) -> Feed:
     """Each `<num>` gets f(x), and each digit what its place calls for.
 
@@ -60,7 +84,7 @@ def build_feed(
         tokens, owners, places = layout.places.to(vectors.device)
         added = F.embedding(places, encoded.places) * given[owners, None]  # a true place tells how many digits come
         vectors = vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors)
-    feed = Feed(layout.ids, layout.mask, layout.positions, vectors, config.num_token_id)
+    feed = Feed(layout.ids, layout.mask, layout.positions, vectors, config.num_token_id, short=short)
     if config.emitted_places and encoded.places is not None:
         predicted = stand_in and stand_in.lengths
         lengths = (layout.lengths if predicted is None else predicted).to(given.device)

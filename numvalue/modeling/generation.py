@@ -17,11 +17,12 @@ from numvalue.errors import NumValueError
 from numvalue.modeling.backbone import Request, keeping, run_backbone
 from numvalue.modeling.compat import CACHE, around_backbone, eager
 from numvalue.modeling.embedding import Encoded
-from numvalue.modeling.feed import Feed, build_feed
+from numvalue.modeling.feed import Feed, build_feed, shortening
 from numvalue.modeling.guards import check_shape
 from numvalue.modeling.heads import Projected
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.outputs import NumValueOutput
+from numvalue.modeling.shortening import Shortening
 
 _STATE = "numvalue_state"
 _EXACT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -36,6 +37,8 @@ class DecodingState(NamedTuple):
     marks: Tensor | None
     generated: bool  #: whether `generate()` filled it last; the token that comes next is then the model's own
     guessed: bool  #: whether it holds numbers that a bare `forward` took to be emitted
+    mask: Tensor | None = None  #: this and the next are those of `Shortening`, with `given_digits=False`
+    dropped: Tensor | None = None
 
 
 class Step(NamedTuple):
@@ -60,7 +63,10 @@ def remember(cache: Any, feed: Feed, states: Tensor, guessed: bool, generated: b
     """Leave on the cache the state after `feed`, which followed `cached` tokens."""
     if cache is not None:
         length, last = cached + feed.ids.shape[1], states[:, -1].detach().clone()
-        setattr(cache, _STATE, DecodingState(length, last, feed.place_history, feed.marks, generated, guessed))
+        state = DecodingState(length, last, feed.place_history, feed.marks, generated, guessed)
+        if (short := feed.short) is not None:
+            state = state._replace(length=short.mask.shape[1], mask=short.mask, dropped=short.dropped)
+        setattr(cache, _STATE, state)
 
 
 @eager
@@ -143,8 +149,10 @@ class NumValueGenerationMixin(GenerationMixin):
         state = recall(cache) if first else getattr(cache, _STATE, None)
         given = input_ids.new_zeros(len(input_ids), 1) if given_mask is None else given_mask
         if state is None and new == input_ids.shape[1]:
-            step = self._replay(input_ids, mask, kwargs.get("position_ids"), given)
+            step = self._replay(input_ids, mask, kwargs.get("position_ids"), given, cached=cache is not None)
         elif state is not None and first:
+            if state.dropped is not None:  # generate() has counted from the cache's length
+                new = min(new, input_ids.shape[1] - state.dropped.shape[1])
             step = self._resume(state, input_ids, mask, given, new)
         elif state is not None and new == 1:
             step = self.advance(state, inputs["input_ids"], None, None)
@@ -175,7 +183,8 @@ class NumValueGenerationMixin(GenerationMixin):
                 "before it. Mark the numbers with given_mask, feed one token at a time, or leave out the cache."
             )
         stand_in = self._project(state, layout.rows) if self.config.num_token else None
-        return Step(build_feed(self, layout, self._encode_given(layout), stand_in, state), state)
+        short = shortening(layout, state, cached=True)
+        return Step(build_feed(self, layout, self._encode_given(layout), stand_in, state, short), state)
 
     def _project(self, state: DecodingState, rows: Tensor | slice) -> Projected:
         """The stand-ins for numbers that begin right after the cache."""
@@ -196,6 +205,8 @@ class NumValueGenerationMixin(GenerationMixin):
             if (lengths := projected.lengths) is not None:
                 table = self.num_encoder([]).places
                 feed = feed.with_emitted_places(lengths[:, None] * is_num, table, self.spellings, state)
+        if not config.given_digits:
+            return feed._replace(short=Shortening.of(torch.zeros_like(token).bool(), None, state, cached=True))
         return feed.with_place_attention(self, tops, state) if config.place_attention else feed
 
     def _encode_given(self, layout: Layout) -> Encoded:
@@ -203,18 +214,17 @@ class NumValueGenerationMixin(GenerationMixin):
         encoded: Encoded = self.num_encoder(values, layout.rows)
         return encoded
 
-    def _replay(self, ids: Tensor, mask: Tensor | None, positions: Tensor | None, given_mask: Tensor) -> Step:
+    def _replay(self, ids: Tensor, mask: Tensor | None, positions: Any, given_mask: Tensor, cached: bool) -> Step:
         """The step for a whole text, as stepwise decoding has it. Each pass settles one more number in a row."""
         written = (0, ids.shape[1] - given_mask.shape[1])  # after the prompt. Of those, only each <num> is read
         readable = F.pad(torch.ones_like(given_mask), written).bool() | (ids == self.config.num_token_id)
         layout = Layout.read(self, ids, mask, positions, None, F.pad(given_mask, written), readable)
         encoded = self._encode_given(layout)
-        feed = build_feed(self, layout, encoded)
+        feed = build_feed(self, layout, encoded, short=shortening(layout, cached=cached))
         for _ in range(int(layout.emitted_nums.sum(1).max())):
             states = run_backbone(self.backbone, Request(feed)).states
-            feed = build_feed(
-                self, layout, encoded, self.num_projection(*map(layout.before_each, (states, feed.marks)))
-            )
+            stand_in = self.num_projection(*map(layout.before_each, (states, feed.marks)))
+            feed = build_feed(self, layout, encoded, stand_in, short=feed.short)
         return Step(feed)
 
     def _resume(self, state: DecodingState, ids: Tensor, mask: Tensor | None, given_mask: Tensor, new: int) -> Step:

@@ -34,6 +34,7 @@ class Layout:
     starts: Tensor  #: the column of the number's first token, which is its `<num>` if the model has that token
     ends: Tensor  #: one past the column of its last token
     has_value: Tensor
+    runs_on: Tensor  #: whether its last token holds more than the number, as "5k" does
     labelled: Tensor  #: whether any of its tokens has a label
     given: Tensor  #: every other number is emitted
     allow_fallback: Tensor  #: unmarked and unlabelled, so the model's own: if too long to encode, it raises no error
@@ -57,7 +58,7 @@ class Layout:
         """
         config, spellings = model.config, model.spellings
         seen = mask if readable is None else readable if mask is None else readable * mask
-        values, tops, places, (rows, starts, ends, found) = _find(config, spellings, ids, seen)
+        values, tops, places, (rows, starts, ends, found, runs_on) = _find(config, spellings, ids, seen)
 
         has_value = found.bool()
         labelled = torch.zeros_like(has_value)
@@ -70,7 +71,7 @@ class Layout:
             offered = torch.full_like(has_value, labels is not None)  # labels alone offer all numbers
         given = offered & has_value & ~labelled
         allow_fallback = ~given & ~labelled & (given_mask is not None)
-        numbers = (values, tops, places, rows, starts, ends, has_value, labelled, given, allow_fallback)
+        numbers = (values, tops, places, rows, starts, ends, has_value, runs_on, labelled, given, allow_fallback)
         return cls(config, spellings, ids, mask, positions, *numbers)
 
     def ending_by(self, prompt_lengths: Tensor) -> Tensor:
@@ -85,6 +86,14 @@ class Layout:
     def emitted_nums(self) -> Tensor:
         """(B, T) bool, set at the `<num>` of each emitted number."""
         return self.spread(~self.given & self.config.num_token)
+
+    @cached_property
+    def given_digits(self) -> Tensor:
+        """(B, T) bool: the tokens of the given numbers, but for each `<num>`."""
+        edges, given = self.rows.new_zeros(len(self.ids), self.ids.shape[1] + 1), self.given.long()
+        edges.index_put_((self.rows, self.starts + 1), given, accumulate=True)
+        edges.index_put_((self.rows, self.ends - self.runs_on), -given, accumulate=True)
+        return edges.cumsum(1)[:, :-1] > 0
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -116,12 +125,14 @@ class Layout:
 def _find(
     config: NumValueConfig, spellings: Tensor, ids: Tensor, mask: Tensor | None
 ) -> tuple[list[Numeral | None], list[int], Tensor | None, Tensor]:
-    """The values, the tops, the places, and (4, N): the rows, starts and ends, and whether there is a value."""
+    """The values, the tops, the places, and (5, N): the rows, starts and ends, `has_value` and `runs_on`."""
     text, tokens = spell(ids, mask, spellings, config.num_token_id)
     matches = list((MARKED_NUMBER if config.num_token else BARE_NUMBER).finditer(text))
     values = [marked_numeral(match) for match in matches]
-    first, last = tokens[[match.start() for match in matches]], tokens[[match.end() - 1 for match in matches]]
-    spans = np.stack([*np.divmod(first, ids.shape[1]), last % ids.shape[1] + 1, [bool(value) for value in values]])
+    begin, end = np.array([match.span() for match in matches], np.int64).reshape(-1, 2).T
+    runs_on = tokens[end] == tokens[end - 1]  # a row's text always ends in a STOP
+    found = [bool(value) for value in values]
+    spans = np.stack([*np.divmod(tokens[begin], ids.shape[1]), tokens[end - 1] % ids.shape[1] + 1, found, runs_on])
     places = torch.from_numpy(digit_places(text, matches, tokens)).to(ids.device) if config.place_values else None
     tops = list(map(top_of, matches, values)) if config.place_attention else []
     return values, tops, places, torch.from_numpy(spans.astype(np.int64)).to(ids.device)

@@ -19,6 +19,8 @@ number's h. Decoding never computes f(x) of an emitted number, so from the secon
 With `projection=False`, one learned vector takes the place of proj(h), and pass one already has it. Pass two is then
 needed only for logits, and only where pass one was fed an emitted number's true length.
 
+With `given_digits=False` the backbone gets a given number's `<num>` alone: see `shortening.py`.
+
 `place_attention` changes positions and attention: see `place_attention.py`. It needs each number's length, as
 `emitted_places` does.
 
@@ -28,7 +30,7 @@ one, and in pass two the projection's prediction, whose loss is `length`. With `
 given digits' places: no `<num>`, f(x) or heads, and one pass, whose cross-entropy is L_proj.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from itertools import chain
@@ -42,7 +44,7 @@ from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite
 from numvalue.losses.targets import Targets
 from numvalue.losses.vocabulary import Vocabulary
-from numvalue.modeling import bias, guards
+from numvalue.modeling import bias, guards, mixture, quantiles  # noqa: F401 (the last two register themselves)
 from numvalue.modeling.backbone import Pass, router_loss, run_backbone
 from numvalue.modeling.card import CardMixin
 from numvalue.modeling.compat import CACHE, around_backbone, eager
@@ -56,9 +58,9 @@ from numvalue.modeling.marks import Reader
 from numvalue.modeling.outputs import NumberStates, NumValueOutput
 from numvalue.modeling.place_attention import PlaceAttention
 from numvalue.modeling.prefix import Passes, SecondPass
-from numvalue.modeling.values import spelled_texts
+from numvalue.modeling.values import NumberDigits, past_limits, spelled_texts
 from numvalue.modeling.wrapper import Wrapper
-from numvalue.numerals import parse_numeral
+from numvalue.numerals import find_numbers, parse_numeral
 
 Terms = dict[str, Tensor]  # the parts of the loss by name, each a sum that is divided by the count of labels
 _read_targets = eager(partial(Targets, shift=True))
@@ -150,7 +152,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         passes = Passes(self.backbone, layout, targets, loss_only, logits_to_keep, inputs)
 
         # Pass one has f(x) at every number. If one is emitted, these logits have seen it, and serve only L_emb.
-        feed = build_feed(self, layout, encoded, stand_in=None if self.config.projection else self._constant(layout))
+        constant = None if self.config.projection else self._constant(layout)
+        feed = build_feed(self, layout, encoded, stand_in=constant, short=passes.shortening())
         first = last = run_backbone(self.backbone, passes.first(feed))
         terms = self._first_terms(first, targets, passes.needs_second and self.config.projection)
 
@@ -159,7 +162,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
         # Pass two has proj(h) in place of f(x) at the emitted numbers. With none emitted, pass one stands for it.
         if passes.needs_second:
-            feed = build_feed(self, layout, encoded, stand_in=predictions["projection"])
+            feed = build_feed(self, layout, encoded, stand_in=predictions["projection"], short=feed.short)
             last = run_backbone(self.backbone, passes.second(feed, first))
         self.last_second_pass = passes.report
 
@@ -256,6 +259,17 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
             raise NumValueError("embed_numbers takes a list of strings, such as ['12.5']: a float is not exact.")
         return self.num_encoder([parse_numeral(text) for text in numbers]).vectors
 
+    @torch.no_grad()
+    def fit_numbers(self, texts: Iterable[str], *, answers: Iterable[str] | None = None) -> None:
+        """Before training, show the encoder the numbers of the prompts' `texts`, and the heads those of `answers`.
+
+        Only a part that has a `fit` method takes notice: of ours, the quantile encoder and the mixture head.
+        """
+        for name, shown in (("encoder", texts), *((head, answers) for head in self.config.heads)):
+            fit = getattr(getattr(getattr(self, f"num_{name}"), "network", None), "fit", None)
+            if fit is not None and shown is not None:
+                fit(_numbers_of(shown, self.config, self.spellings.device))
+
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> Any:
         """Resize the backbone's vocabulary. Tokens added after `attach` are never read as part of a number."""
         return self.backbone.resize_token_embeddings(*args, **kwargs)
@@ -281,6 +295,16 @@ def _makers(config: NumValueConfig) -> dict[str, Callable[[NumValueConfig], nn.M
     heads = {f"num_{name}": partial(RegisteredHead, name=name) for name in sorted(config.heads)}
     attention = {"num_attention": PlaceAttention} if config.place_attention else {}
     return {"num_encoder": ValueEmbedding, "num_projection": Projection, "objective": _objective, **attention, **heads}
+
+
+def _numbers_of(texts: Iterable[str], config: NumValueConfig, device: torch.device) -> NumberDigits:
+    """Those within the limits."""
+    listed = [None] if isinstance(texts, str) or hasattr(texts, "columns") else list(texts)
+    if not all(isinstance(text, str) for text in listed):
+        raise NumValueError("fit_numbers takes a list of strings, such as ['weight 12.5', 'weight 7'].")
+    values = [parse_numeral(number.text) for text in listed for number in find_numbers(str(text))]
+    problems = past_limits(values, config)
+    return NumberDigits.of([value for value in values if not problems[value]], device)
 
 
 def _objective(config: NumValueConfig) -> Composite:

@@ -16,8 +16,9 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from numvalue.losses.targets import Targets
 from numvalue.modeling.backbone import Pass, Request, keeping, no_logits
 from numvalue.modeling.compat import CACHE, eager
-from numvalue.modeling.feed import Feed
+from numvalue.modeling.feed import Feed, shortening
 from numvalue.modeling.layout import Layout
+from numvalue.modeling.shortening import Shortening
 
 Inputs = dict[str, Any]  # the backbone's arguments but the text
 _SHARING: WeakKeyDictionary[Any, tuple[str, bool]] = WeakKeyDictionary()  # by backbone
@@ -173,6 +174,15 @@ class Passes:
         lacking = "there is no projection" if config.num_token else "there is no <num>"
         #: What the second pass is.
         self.report = SecondPass("none", 0, lacking if single else "no number is emitted")
+        self._caches = inputs[CACHE] is not None or inputs["use_cache"] is not False
+
+    @eager
+    def shortening(self) -> Shortening | None:
+        """For a loss alone, what follows a row's last label is not run either."""
+        targets, until = self._targets, None
+        if self.loss_only and targets is not None and not (self._layout.config.given_digits or self._caches):
+            until = targets.rows.new_zeros(targets.shape[0]).scatter_reduce(0, targets.rows, targets.columns, "amax")
+        return shortening(self._layout, cached=self._caches, until=until)
 
     @eager
     def first(self, feed: Feed) -> Request:
@@ -180,7 +190,7 @@ class Passes:
         if not self.needs_second:
             return Request(feed, self._keep, self._inputs)
         self._prefix, reason = self._plan(feed)
-        self.report = SecondPass("full", feed.ids.numel(), reason)
+        self.report = SecondPass("full", (feed.short.columns if feed.short else feed.ids).numel(), reason)
         caching = {CACHE: self._prefix.cache if self._prefix else None, "use_cache": bool(self._prefix)}
         targets = self._targets if self._layout.config.projection else None
         return Request(feed, targets.select if targets is not None else no_logits, self._inputs | caching)
@@ -210,8 +220,10 @@ class Passes:
         backbone, inputs, targets = self._backbone, self._inputs, self._targets
         if self._layout.config.second_pass == "full":
             return None, "second_pass is 'full'"
-        if inputs[CACHE] is not None or inputs["use_cache"] is not False:
+        if self._caches:
             return None, "a cache is to be returned"
+        if feed.short is not None:
+            return None, "given digits are dropped"
         obstacle, by_row = _SHARING[backbone] = _SHARING.get(backbone) or _sharing(backbone)
         if reason := obstacle or _obstacle(backbone, inputs):
             return None, reason

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 import torch
@@ -48,11 +49,22 @@ class NumberDigits:
     def value(self) -> Tensor:
         """(N,) the nearest float64: about 16 digits are exact, and past 1.8e308 it is infinite."""
         whole, fraction, exponent = (
-            ["".join(str(digit) for digit in row if digit >= 0) for row in part.tolist()]
-            for part in (self.whole, self.fraction, self.exponent)
+            np.where(digits < 0, 0, digits + ord("0")).astype(np.uint8, order="C").view(f"S{digits.shape[1]}")[:, 0]
+            for digits in (part.cpu().numpy() for part in (self.whole, self.fraction, self.exponent))
         )
-        numerals = map(Numeral, self.negative.tolist(), whole, fraction, self.negative_exponent.tolist(), exponent)
-        return torch.tensor([float(str(each)) for each in numerals], dtype=torch.float64, device=self.whole.device)
+        sign = np.where(self.negative.cpu().numpy(), b"-0", b"0")
+        scale = np.where(self.negative_exponent.cpu().numpy(), b"e-0", b"e0")
+        texts = reduce(np.char.add, [whole, b".", fraction, scale, exponent], sign)
+        return torch.from_numpy(np.fromiter(map(float, texts.tolist()), np.float64)).to(self.whole.device)
+
+
+def exact_bits(values: np.ndarray) -> Tensor:
+    """float64 as int64, for a buffer: casting a model would round one of floats."""
+    return torch.from_numpy(values.astype(np.float64).view(np.int64))
+
+
+def from_bits(bits: Tensor) -> np.ndarray:
+    return bits.cpu().numpy().view(np.float64).copy()
 
 
 def spelling_table(spellings: Sequence[bytes]) -> Tensor:

@@ -7,8 +7,10 @@ from pathlib import Path
 from statistics import fmean, stdev
 from urllib.parse import quote
 
+import numpy as np
 from scipy import stats
 
+from numvalue.eval.quantities import NUMERIC, numeric_metrics
 from numvalue.eval.report import BUCKET_NAMES
 from numvalue.folders import writing
 from numvalue.studies.plots import draw
@@ -22,9 +24,10 @@ _METRICS = {
     "digit_match": ("Digit match", ".3f"),
     "dlength": ("Length error", ".2f"),
     "mape": ("MAPE, %", ".3g"),
+    **{name: (title, ".3f" if higher else ".4g") for name, (title, higher) in NUMERIC.items()},
 }
 _HOW = (
-    "Figures are means over seeds, ± their standard deviation, by greedy generation. The difference in exact match has "
+    "Figures are means over seeds, ± their standard deviation, by greedy generation. A difference has "
     "a 95% t-interval, paired by the seeds that both methods have. Times include scoring."
 )
 _ONE_SEED = "† One seed. The interval is paired by item, and leaves out the spread between seeds, often the greater."
@@ -39,7 +42,13 @@ def write_page(study: Study, found: Found, folder: Path, name: str) -> str:
         row.append(_mean([run.steps for run in runs.values()], ",.0f"))
         row.append(_mean([run.seconds / 60 for run in runs.values() if run.seconds is not None], ".1f"))
         row.append(_mean([run.core_seconds / 60 for run in runs.values() if run.core_seconds is not None], ".1f"))
-    parts = [f"# {_text(study.title or name)}", markdown_table([*header, "Steps", "Minutes", "Core-minutes"], rows)]
+    header += ["Steps", "Minutes", "Core-minutes"]
+    if any(run.parameters for runs in done.values() for run in runs.values()):
+        header, rows = (
+            [*header, "Parameters"],
+            [[*row, _size(runs)] for row, runs in zip(rows, done.values(), strict=True)],
+        )
+    parts = [f"# {_text(study.title or name)}", markdown_table(header, rows)]
     if study.longer:
         parts += _longer(study, done)
     parts.append(_HOW)
@@ -63,18 +72,29 @@ def paired(differences: Sequence[float]) -> tuple[float, float, float]:
 
 def _scores(study: Study, scores: Mapping[str, Mapping[int, Scores]]) -> tuple[list[str], list[list[str]]]:
     baseline = str(study.baseline)
-    titles = [_METRICS[name][0] for name in study.metrics]
+    shown, every = list[str](study.metrics), [run for runs in scores.values() for run in runs.values()]
+    if "metrics" not in study.model_fields_set and all(run.values for run in every):
+        shown += NUMERIC
+    compared = ["exact_match", *(name for name in shown if name in NUMERIC)]
     rows = [
         [
             _text(label),
             str(len(runs)),
-            *(_spread([run.metrics.get(name) for run in runs.values()], _METRICS[name][1]) for name in study.metrics),
-            "" if label == baseline else _difference(runs, scores.get(baseline, {})),
+            *(_spread([run.metrics.get(name) for run in runs.values()], _METRICS[name][1]) for name in shown),
+            *("" if label == baseline else _difference(name, runs, scores.get(baseline, {})) for name in compared),
             _mean([run.items for run in runs.values()], ",.0f"),
         ]
         for label, runs in scores.items()
     ]
-    return ["Method", "Seeds", *titles, f"Exact match against {_text(baseline)}", "Items"], rows
+    against = [f"{_METRICS[name][0]} against {_text(baseline)}" for name in compared]
+    return ["Method", "Seeds", *(_METRICS[name][0] for name in shown), *against, "Items"], rows
+
+
+def _size(runs: Mapping[int, Result]) -> str:
+    run = max(runs.values(), key=lambda each: each.parameters or 0)
+    if not run.parameters:
+        return "n/a"
+    return f"{run.parameters:,}" + f" ({run.trained_parameters:,} trained)" * (run.trained_parameters != run.parameters)
 
 
 def _longer(study: Study, done: Found) -> list[str]:
@@ -90,10 +110,12 @@ def _longer(study: Study, done: Found) -> list[str]:
     return [caption, markdown_table([*header, *buckets], rows)]
 
 
-def _difference(ours: Mapping[int, Scores], theirs: Mapping[int, Scores]) -> str:
+def _difference(metric: str, ours: Mapping[int, Scores], theirs: Mapping[int, Scores]) -> str:
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     if any(a.digest != b.digest for a, b in pairs):
         return "other items"
+    if metric in NUMERIC:
+        return _numeric_difference(metric, pairs)
     if len(pairs) == 1:
         differences: list[float] = [int(a) - int(b) for a, b in zip(*(each.right for each in pairs[0]), strict=True)]
     else:
@@ -101,6 +123,23 @@ def _difference(ours: Mapping[int, Scores], theirs: Mapping[int, Scores]) -> str
     if len(differences) < 2:
         return "n/a"
     return "{:+z.3f} ({:+z.3f} to {:+z.3f})".format(*paired(differences)) + " †" * (len(pairs) == 1)
+
+
+def _numeric_difference(metric: str, pairs: list[tuple[Scores, Scores]]) -> str:
+    """Over seeds by the t-interval. These metrics are no means over items, so with one seed by the bootstrap."""
+    figures = [(a.metrics.get(metric), b.metrics.get(metric)) for a, b in pairs]
+    differences = [a - b for a, b in figures if a is not None and b is not None]
+    if len(differences) > 1:
+        return "{:+z.3g} ({:+z.3g} to {:+z.3g})".format(*paired(differences))
+    if len(pairs) != 1 or not ((ours := pairs[0][0].values) and (theirs := pairs[0][1].values)) or len(ours[0]) < 2:
+        return "n/a"
+
+    def difference(true: np.ndarray, first: np.ndarray, second: np.ndarray) -> float:
+        return numeric_metrics(true, first)[metric] - numeric_metrics(true, second)[metric]
+
+    options = {"paired": True, "vectorized": False, "method": "percentile", "n_resamples": 500, "rng": 0}
+    low, high = stats.bootstrap((*ours, theirs[1]), difference, **options).confidence_interval
+    return f"{differences[0]:+z.3g} ({low:+z.3g} to {high:+z.3g}) †"
 
 
 def _mean(values: Sequence[float], form: str) -> str:

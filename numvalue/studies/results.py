@@ -12,8 +12,10 @@ from typing import Any
 import pandas as pd
 from pydantic import BaseModel
 
+from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError
 from numvalue.eval import answers
+from numvalue.eval.quantities import numeric_metrics, paired_values
 from numvalue.eval.report import METRICS, bucket
 from numvalue.folders import read_json, writing
 from numvalue.studies.study import Trial
@@ -32,6 +34,7 @@ class Scores(BaseModel):
     by_length: dict[int, float]  #: exact match, as are the next two
     by_task: dict[str, float]
     by_bucket: dict[str, float]
+    values: tuple[list[float], list[float]] | None = None  #: true and written, if all are numbers and not NUPA's
 
     @classmethod
     def of(cls, predictions: list[dict[str, Any]]) -> "Scores":
@@ -42,10 +45,14 @@ class Scores(BaseModel):
             f"by_{key}": frame.groupby(key, sort=False)["exact_match"].mean().to_dict()
             for key in ("length", "task", "bucket")
         }
+        values = paired_values(predictions)
+        numeric = numeric_metrics(*values[:2]) if values else {}
+        if values and not frame["task"].isin(list(TASKS)).all():
+            groups["values"] = values[0].tolist(), values[1].tolist()
         return cls(
             items=len(predictions),
             digest=hashlib.sha256(asked.encode()).hexdigest(),
-            metrics={**{name: frame[name].mean() for name in METRICS}, "mape": mape(predictions)},
+            metrics={**{name: frame[name].mean() for name in METRICS}, "mape": mape(predictions), **numeric},
             right="".join(str(each["exact_match"]) for each in predictions),
             **groups,
         )
@@ -56,6 +63,8 @@ class Result(BaseModel):
     settings: dict[str, Any]
     versions: dict[str, str]
     steps: int
+    parameters: int | None = None
+    trained_parameters: int | None = None
     seconds: float | None  #: of training and scoring. None for a run that was resumed
     core_seconds: float | None
     curve: dict[int, float]  #: the periodic exact match, by step

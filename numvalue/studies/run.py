@@ -57,6 +57,8 @@ def _measure(trial: Trial, out: Path) -> results.Result:
         settings=results.settings_of(trial),
         versions={name: version(name) for name in ("numvalue", "torch", "transformers")},
         steps=log[-1]["step"],
+        parameters=run.model.num_parameters(),
+        trained_parameters=run.model.num_parameters(only_trainable=True),
         seconds=None if resumed else round(wall, 1),
         core_seconds=None if resumed else round(core, 1),
         curve={entry["step"]: entry["eval_exact_match"] for entry in log if "eval_exact_match" in entry},

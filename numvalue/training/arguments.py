@@ -12,6 +12,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from numvalue import processes
 from numvalue.errors import NumValueError, explaining, suggest
+from numvalue.eval.quantities import NUMERIC
 from numvalue.eval.report import METRICS
 from numvalue.training.data import loader_options
 from numvalue.training.fsdp import check_fsdp
@@ -57,6 +58,10 @@ def compiles_blocks(recipe: Recipe) -> bool:
     return bool(given.get("torch_compile")) and not own_way and _on_cpu(recipe)
 
 
+def best_metric(recipe: Recipe) -> str:
+    return str(recipe.training.arguments.get("metric_for_best_model")).removeprefix("eval_")
+
+
 def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> TrainingArguments:
     cpu = _on_cpu(recipe)
     values: dict[str, Any] = {
@@ -68,7 +73,7 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
     }
     if not evaluates:
         values["eval_strategy"] = "no"
-    if str(values.get("metric_for_best_model")).removeprefix("eval_") == "dlength":
+    if (metric := best_metric(recipe)) == "dlength" or (metric in NUMERIC and not NUMERIC[metric][1]):
         values.setdefault("greater_is_better", False)
     _refuse_unsupported(values)
     environment = {}
@@ -94,7 +99,7 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
 
 def _rehearse(arguments: TrainingArguments) -> None:
     """Try the settings that `Trainer` would check only once the run has begun."""
-    metric, known = arguments.metric_for_best_model, ["loss", *METRICS]
+    metric, known = arguments.metric_for_best_model, ["loss", *METRICS, *NUMERIC]
     if metric is not None and (name := str(metric).removeprefix("eval_")) not in known:
         raise ValueError(f"metric_for_best_model is {metric!r}, which a run does not measure. {suggest(name, known)}")
     if arguments.train_sampling_strategy not in ("random", "sequential"):

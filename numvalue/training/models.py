@@ -31,19 +31,19 @@ logger = logging.getLogger(__name__)
 Pair = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
 
-def build_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
-    """The untrained model. `texts` are asked for only if a vocabulary must be built, or a rival fitted."""
+def build_model(recipe: Recipe, texts: Callable[[], list[str]], tokenizer: Any = None) -> Pair:
+    """The untrained model. `texts`, prompts and completions in turn, are asked for only if something is fitted."""
     if recipe.lora is None:
-        return _whole_model(recipe, texts)
+        return _whole_model(recipe, texts, tokenizer)
     peft = import_peft()
-    model, tokenizer = _whole_model(recipe, texts)
+    model, tokenizer = _whole_model(recipe, texts, tokenizer)
     config = lora_config(model, **recipe.lora.model_dump(exclude_none=True))
     problem = "lora.target_modules must name linear layers of the backbone. peft says:"
     with explaining(problem, "", ValueError, TypeError, re.error):
         return peft.get_peft_model(model, config), tokenizer
 
 
-def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
+def _whole_model(recipe: Recipe, texts: Callable[[], list[str]], tokenizer: Any) -> Pair:
     settings = recipe.backbone
     hub: dict[str, Any] = {"revision": settings.revision}
     stored = None
@@ -62,7 +62,7 @@ def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
         tokenizer = load_tokenizer(settings.name, **hub)
     elif rival:
         tokenizer = new_tokenizer(rival, texts(), settings.max_vocab_size)
-    else:
+    elif tokenizer is None:
         tokenizer = build_tokenizer(texts(), vocab_size=settings.max_vocab_size)
     if tokenizer.eos_token_id is None:
         raise NumValueError("The tokenizer has no eos_token to end an answer with. Name another backbone.tokenizer.")
@@ -80,7 +80,11 @@ def _whole_model(recipe: Recipe, texts: Callable[[], list[str]]) -> Pair:
         return with_rival(recipe.method.name, rival, backbone, tokenizer) if rival else backbone, tokenizer
     if recipe.method.name == "places" and len(tokenizer) > len(backbone.get_input_embeddings().weight):
         backbone.resize_token_embeddings(len(tokenizer))
-    return attach(backbone, tokenizer, **{"gentle_start": settings.pretrained, **options})
+    model, tokenizer = attach(backbone, tokenizer, **{"gentle_start": settings.pretrained, **options})
+    if any(hasattr(module, "fit") for part in model.parts().values() for module in part.modules()):
+        shown = texts()
+        model.fit_numbers(shown[::2], answers=shown[1::2])
+    return model, tokenizer
 
 
 def _options_that_fit(recipe: Recipe, backbone: PreTrainedModel | None) -> dict[str, Any]:
@@ -90,6 +94,8 @@ def _options_that_fit(recipe: Recipe, backbone: PreTrainedModel | None) -> dict[
         return options
     if method.name != "numvalue":
         reason = f"the method {method.name} has no <num> of ours"
+    elif "place_attention" not in options and method.given_digits is False:
+        reason = "the method with given_digits: false drops the digits that it needs"
     elif "place_attention" not in options:
         reason = "the method with num_token: false has no <num> of ours"
     elif not method.places_optional:

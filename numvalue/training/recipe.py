@@ -118,7 +118,7 @@ class Method(_MethodKeys):
         options: dict[str, Any] = self.model_dump(include=set(OPTIONS), exclude_none=True)
         if isinstance(self.place_attention, dict):
             options["place_attention"].pop("optional", None)
-        if self.places_optional and self.num_token is False:
+        if self.places_optional and False in (self.num_token, self.given_digits):
             del options["place_attention"]
         return {"place_values": True, **options} if self.emitted_places else options
 
@@ -140,7 +140,7 @@ class Method(_MethodKeys):
     def _check(self) -> Self:
         if self.name not in (names := ["numvalue", "plain", *RIVALS]):
             raise ValueError(f"there is no method {self.name!r}. {suggest(self.name, names)}")
-        if self.attaches and (self.heads or self.place_attention or self.num_token is False):
+        if self.attaches and (self.heads or self.place_attention or False in (self.num_token, self.given_digits)):
             check_options(self.attach_options)
         if self.rival is None and self.options:
             raise ValueError(f"options are a rival method's. Those of {self.name} stand in the section itself")

@@ -13,8 +13,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArgum
 
 from numvalue import processes
 from numvalue.data import Example
+from numvalue.errors import NumValueError, shorten
 from numvalue.eval import report
 from numvalue.eval.lengths import score_longer
+from numvalue.eval.quantities import NUMERIC, true_value
 from numvalue.eval.runner import answer
 from numvalue.folders import next_free, reserved, unused
 from numvalue.inference.complete import Questions
@@ -22,7 +24,7 @@ from numvalue.inference.rows import Row, check_limits, encode, padding_id
 from numvalue.loading import load
 from numvalue.migrations import rename_old_keys
 from numvalue.training import checkpoints, record
-from numvalue.training.arguments import build_arguments, connect
+from numvalue.training.arguments import best_metric, build_arguments, connect
 from numvalue.training.checkpoints import Interrupts, Start, find_start
 from numvalue.training.data import Collator, Splits, StreamedRows
 from numvalue.training.logs import Reporter, logged, write_log
@@ -83,6 +85,7 @@ def run_recipe(
     # Everything that can be refused comes before the first write.
     with processes.together():
         splits = Splits.of(settings)
+        _check_metric(best_metric(settings), splits.periodic)
         arguments = build_arguments(settings, folder, evaluates=bool(splits.periodic))
     start = processes.on_main(lambda: find_start(folder, settings, arguments) if begun else Start())
     with processes.together():
@@ -140,6 +143,15 @@ def run_recipe(
         if repository is not None:
             processes.on_main(lambda: record.push(folder, settings, repository))
     return Run(folder, model, tokenizer, results)
+
+
+def _check_metric(name: str, examples: Sequence[Example]) -> None:
+    for example in examples if name in NUMERIC else ():
+        if true_value(example.completion) is None:
+            raise NumValueError(
+                f"{example.origin or 'An example'}: the completion {shorten(example.completion)} is not one number, "
+                f"so there is no {name}. Mend it, or choose another training.metric_for_best_model."
+            )
 
 
 def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, bool]:

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel, PrinterCallback, ProgressCallback, Tra
 from transformers.trainer_utils import EvalLoopOutput
 
 from numvalue import processes
+from numvalue.eval.quantities import NUMERIC
 from numvalue.eval.report import METRICS
 from numvalue.eval.runner import answer
 from numvalue.inference.complete import Questions
@@ -199,7 +200,10 @@ class RecipeTrainer(Trainer):
             results = answer(
                 model, self.processing_class, self._periodic, batch_size=size, progress=False, sharded=True
             )
-        metrics = {"eval_loss": loss, **{f"eval_{name}": results[name] for name in METRICS}}
+        metrics = {
+            "eval_loss": loss,
+            **{f"eval_{name}": results[name] for name in (*METRICS, *NUMERIC) if name in results},
+        }
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=results["items"])
 
     def _whole_model(self) -> AbstractContextManager[PreTrainedModel]:

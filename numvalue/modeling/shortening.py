@@ -1,0 +1,56 @@
+"""`given_digits=False`: the backbone runs on shorter rows than the caller's, and its states are put back in place."""
+
+import inspect
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+
+class Shortening(NamedTuple):
+    """From the caller's t new columns to the s that are run. A cache may hold earlier ones of each."""
+
+    columns: Tensor  #: (B, s) the caller's column for each one that is run
+    back: Tensor  #: (B, t) the column that is run for each of the caller's. A dropped digit has that of its `<num>`
+    mask: Tensor  #: (B, earlier + s) the backbone's attention mask
+    dropped: Tensor  #: (B, earlier + t) bool
+    shifted: bool  #: whether padding may stand before a real token, so that columns do not tell positions
+
+    @classmethod
+    def of(cls, dropped: Tensor, mask: Tensor | None, before: Any, *, cached: bool) -> Self:
+        """`before` is the `DecodingState` of the earlier tokens, if any. A cache needs the padding on the left."""
+        kept = ~dropped if mask is None else ~dropped & (mask != 0)
+        counts = kept.sum(1, keepdim=True)
+        least, width = torch.stack(counts.aminmax()).tolist()
+        width = max(width, 1)
+        padding = width - counts if cached else torch.zeros_like(counts)
+        place = torch.arange(width, device=kept.device) - padding
+        columns = (~kept).long().argsort(dim=1, stable=True).gather(1, place.clamp(min=0))
+        back = (kept.cumsum(1) - 1 + padding).clamp(min=0)
+        real = ((place >= 0) & (place < counts)).long()
+        if before is None:
+            return cls(columns, back, real, dropped, cached and least < width)
+        history = torch.cat([before.mask, real], 1), torch.cat([before.dropped, dropped], 1)
+        return cls(columns, back, *history, not history[0].all())
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        """(B, t, ...) to (B, s, ...)."""
+        return _take(tensor, self.columns)
+
+    def restore(self, tensor: Tensor) -> Tensor:
+        """(B, s, ...) to (B, t, ...)."""
+        return _take(tensor, self.back)
+
+    def positions(self, asked: Tensor | None, backbone: Any) -> Tensor | None:
+        """(B, s): the caller's, less the digits dropped so far. None leaves the counting to the backbone."""
+        count = self.back.shape[1]
+        if asked is not None:
+            return self.cut(asked[:, -count:] - self.dropped.cumsum(1)[:, -count:]).clamp(min=0)
+        if self.shifted and "position_ids" in inspect.signature(backbone.forward).parameters:
+            return (self.mask.cumsum(1) - 1).clamp(min=0)[:, -self.columns.shape[1] :]
+        return None
+
+
+def _take(tensor: Tensor, columns: Tensor) -> Tensor:
+    lines = columns + tensor.shape[1] * torch.arange(len(columns), device=columns.device)[:, None]
+    return tensor.flatten(0, 1).index_select(0, lines.flatten().to(tensor.device)).unflatten(0, columns.shape)

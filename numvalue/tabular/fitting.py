@@ -1,0 +1,174 @@
+"""Training one model on a table's rows, until its error on held-out rows stops falling."""
+
+import math
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import TrainerCallback, set_seed
+from transformers.trainer_utils import EvalLoopOutput
+
+from numvalue.errors import NumValueError
+from numvalue.inference.complete import Questions
+from numvalue.inference.rows import Row, padding_id
+from numvalue.losses.targets import IGNORE
+from numvalue.tabular.vocabulary import Hiding
+from numvalue.training.arguments import build_arguments
+from numvalue.training.checkpoints import Interrupts
+from numvalue.training.data import Collator
+from numvalue.training.recipe import Recipe
+from numvalue.training.recipe_files import load_recipe
+from numvalue.training.trainer import RecipeTrainer
+
+_CHECKS, _PATIENCE = 12, 6  # of the held-out error: in a whole run, and in a row without a new best
+_POOL = 8  # batches that are sorted by length together
+_METHOD = {
+    "encoder": "quantile",
+    "given_digits": False,
+    "projection": False,
+    "heads": {"mixture": 1},
+    "proj_weight": 0,  # no token is ever written
+    "overflow": "fallback",
+}
+_TRAINING = {"warmup_steps": 0.05, "save_strategy": "no", "logging_strategy": "no", "eval_steps": 1 / _CHECKS}
+_NEW = {
+    "backbone": {
+        "model_type": "gpt2",  # its learned positions tell the columns apart
+        "config": {
+            "num_hidden_layers": 3,
+            "hidden_size": 64,
+            "n_inner": 128,
+            "num_attention_heads": 4,
+            "activation_function": "gelu",
+            "initializer_range": 0.1,
+            **dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0.0),
+        },
+    },
+    "method": {**_METHOD, "encoder_options": {"resolution": 32}, "value_dropout": 0.03},
+    "training": {
+        **_TRAINING,
+        "per_device_train_batch_size": 64,
+        "muon": {"learning_rate": 0.01, "weight_decay": 0.1},
+        "learning_rate": 0.003,
+    },
+}
+_PRETRAINED = {
+    "method": _METHOD,
+    "lora": {"r": 8},
+    "training": {**_TRAINING, "per_device_train_batch_size": 16, "learning_rate": 0.001},
+}
+
+
+def default_steps(rows: int, *, pretrained: bool) -> int:
+    """A small table gets many epochs, and a large one about six, or three with a pretrained backbone."""
+    return min(rows // 2, 100 + rows // 6) if pretrained else min(rows, 600 + rows // 12)
+
+
+def table_recipe(backbone: str | None, steps: int, seed: int, overrides: Mapping[str, Any]) -> Recipe:
+    own = {"training.max_steps": steps, "training.seed": seed, **({"backbone.name": backbone} if backbone else {})}
+    for key in (key for key in overrides if key in own or key.split(".")[0] in ("data", "eval")):
+        raise NumValueError(f"A table's recipe cannot take {key}. The rows, steps, seed and backbone have own options.")
+    recipe = load_recipe(_PRETRAINED if backbone else _NEW, {**own, **overrides})
+    if recipe.method.name != "numvalue" or "mixture" not in (recipe.method.heads or ()):
+        raise NumValueError("A table's predictions come from the mixture head. Leave method.name and that head be.")
+    return recipe
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """`Trainer` seeds the global generators. An estimator must leave them as they were."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            set_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def train_model(
+    recipe: Recipe,
+    model: Any,
+    tokenizer: Any,
+    rows: Sequence[Row],
+    hiding: Hiding | None,
+    error: Callable[[], float],
+    advance: Callable[[], None],
+) -> int:
+    """Train in place, leave the model with the weights of the least `error`, and return the steps taken."""
+    with TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No number of this batch is given")  # a table of text has none
+        arguments = build_arguments(recipe, Path(folder), evaluates=True)
+        arguments.per_device_train_batch_size = size = min(arguments.train_batch_size, len(rows))
+        count = arguments.max_steps * arguments.gradient_accumulation_steps
+        stopper = _Stopper(model, error, advance)
+        trainer = _TableTrainer(
+            model=model,
+            recipe=recipe,
+            args=arguments,
+            processing_class=tokenizer,
+            data_collator=partial(_collate, Collator(padding_id(tokenizer)), hiding),
+            train_dataset=[rows[at] for at in _order(rows, count, size, np.random.default_rng(arguments.seed))],
+            periodic=Questions([], [rows[0]], 0),  # only so that Trainer evaluates
+            interrupts=Interrupts(""),
+        )
+        trainer.add_callback(stopper)
+        trainer.train_from(None)
+        trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval().zero_grad()
+    with torch.no_grad():
+        for weight, best in stopper.best.items():
+            weight.copy_(best)
+    return int(trainer.state.global_step)
+
+
+class _TableTrainer(RecipeTrainer):
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """Nothing is generated: `_Stopper` scores the head."""
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics={}, num_samples=1)
+
+
+class _Stopper(TrainerCallback):
+    def __init__(self, model: Any, error: Callable[[], float], advance: Callable[[], None]) -> None:
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self._error, self._advance, self._least, self._since = error, advance, math.inf, 0
+        self.best: dict[Tensor, Tensor] = {}
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._advance()
+        control.should_evaluate |= state.global_step == state.max_steps
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._since += 1
+        if (error := self._error()) < self._least:
+            self._least, self._since = error, 0
+            self.best = {weight: weight.detach().clone() for weight in self._weights}
+        control.should_training_stop |= self._since >= _PATIENCE
+
+
+def _collate(collator: Collator, hiding: Hiding | None, rows: Sequence[Row]) -> dict[str, Tensor]:
+    """Only the target's `<num>` is labelled. The head learns from its value, and its digits are never run."""
+    batch = collator(rows)
+    ids, labels = batch["input_ids"], batch["labels"]
+    labels.masked_fill_((labels != IGNORE).cumsum(1) > 1, IGNORE)
+    if hiding is not None:
+        ids.masked_fill_(torch.rand(ids.shape) < hiding.chances[ids], hiding.unknown)
+    return batch
+
+
+def _order(rows: Sequence[Row], count: int, size: int, rng: np.random.Generator) -> np.ndarray:
+    """Indices for `count` batches, epoch after epoch. A batch has rows of like length, which need less padding."""
+    epochs = math.ceil(count * size / len(rows))
+    drawn = np.concatenate([rng.permutation(len(rows)) for _ in range(epochs)])[: count * size]
+    lengths = np.array([row.prompt_size for row in rows])
+    pools = np.split(drawn, range(_POOL * size, len(drawn), _POOL * size))
+    ordered = (pool[np.argsort(lengths[pool], kind="stable")].reshape(-1, size) for pool in pools)
+    return np.concatenate([rng.permutation(batches) for batches in ordered]).flatten()

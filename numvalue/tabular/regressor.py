@@ -1,0 +1,125 @@
+"""`NumValueRegressor`: an `Ensemble` as a scikit-learn estimator."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from numvalue.errors import NumValueError, needs_extra, suggest
+from numvalue.tabular import storage
+from numvalue.tabular.ensemble import Ensemble, Prediction, Settings
+from numvalue.tabular.prompts import Oddities
+from numvalue.training.recipe_files import validated
+
+with needs_extra("NumValueRegressor", "tables"):
+    from sklearn.base import BaseEstimator, RegressorMixin
+    from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+    from sklearn.utils.validation import check_is_fitted
+
+
+class NumValueRegressor(RegressorMixin, BaseEstimator):
+    """Predicts a quantity from rows of numbers, categories and text. Cells may be missing, and need no encoding.
+
+    Args:
+        backbone: a pretrained causal LM's folder or hub id, to be tuned with LoRA. By default small models are
+            trained from scratch.
+        n_models: how many are averaged. By default 4, or 1 with a `backbone`.
+        max_steps: for each model. By default it grows with the rows. Training may stop earlier.
+        random_state: the seed, or None for another at each fit.
+        overrides: changes to each model's recipe by dotted key, such as `{"backbone.config.hidden_size": 128}`.
+        verbose: show a progress bar.
+    """
+
+    def __init__(
+        self,
+        *,
+        backbone: str | os.PathLike[str] | None = None,
+        n_models: int | None = None,
+        max_steps: int | None = None,
+        random_state: int | np.random.RandomState | None = 0,
+        overrides: dict[str, Any] | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self.backbone, self.n_models, self.max_steps = backbone, n_models, max_steps
+        self.random_state, self.overrides, self.verbose = random_state, overrides, verbose
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """`X` is a DataFrame or an array with a row for each value of `y`."""
+        if y is None:
+            raise NumValueError("fit requires y to be passed, but the target y is None. Pass one number for each row.")
+        options = self.get_params()
+        if isinstance(self.backbone, os.PathLike):
+            options["backbone"] = os.fspath(self.backbone)
+        if self.random_state is None or isinstance(self.random_state, np.random.RandomState):
+            options["random_state"] = check_random_state(self.random_state).randint(2**31 - 1)
+        settings = validated(Settings, options, "NumValueRegressor")
+        table, named = _table(X)
+        target = y if isinstance(y, pd.Series) else pd.Series(column_or_1d(y, warn=True))
+        check_consistent_length(table, target)
+        ensemble = Ensemble.fit(table, target, settings, progress=self.verbose)
+        ensemble.facts.named = named
+        return self._holding(ensemble)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The expected value for each row. A DataFrame's columns are matched by name."""
+        return self._predict(X, None).mean
+
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """`(low, high)`. Of rows like those of training, a share `coverage` has its true value between the two."""
+        _, low, high = self._predict(X, float("nan") if coverage is None else coverage)
+        return low, high
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Into a new folder, as JSON and safetensors. `load` and `numvalue predict` open it."""
+        check_is_fitted(self)
+        storage.save(self._ensemble, Path(folder))
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """From a folder that `save` or `numvalue fit` wrote."""
+        ensemble = storage.open_ensemble(folder)
+        return cls(**dict(ensemble.facts.settings))._holding(ensemble)
+
+    def _holding(self, ensemble: Ensemble) -> Self:
+        self._ensemble, self.n_features_in_ = ensemble, len(ensemble.facts.columns)
+        vars(self).pop("feature_names_in_", None)
+        if ensemble.facts.named:
+            self.feature_names_in_ = np.array([column.name for column in ensemble.facts.columns], object)
+        return self
+
+    def _predict(self, X: Any, coverage: float | None) -> Prediction:
+        check_is_fitted(self)
+        table, named = _table(X)
+        if named and self._ensemble.facts.named:
+            for name in (name for name in self.feature_names_in_ if name not in table):
+                raise NumValueError(
+                    f"X lacks the column {name!r}, which fit had. Add it. {suggest(name, table)}".strip()
+                )
+            table = table[self.feature_names_in_]
+        elif table.shape[1] != self.n_features_in_:
+            raise NumValueError(
+                f"X has {table.shape[1]} features, but NumValueRegressor is expecting {self.n_features_in_} features "
+                "as input. Pass the columns that fit had, in their order."
+            )
+        found = self._ensemble.predict(table, coverage, odd := Oddities.none())
+        odd.report()
+        return found
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
+        return tags
+
+
+def _table(X: Any) -> tuple[pd.DataFrame, bool]:
+    """With texts as its columns' names, and whether it came with such."""
+    if not isinstance(X, pd.DataFrame):
+        X = pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False))
+    if X.empty:
+        raise NumValueError(f"X is empty: it has {len(X)} rows and {X.shape[1]} columns. Pass a table with both.")
+    table = X.set_axis(list(map(str, X.columns)), axis=1)
+    for name in table.columns[table.columns.duplicated()]:
+        raise NumValueError(f"Two columns of X are named {name!r}. Rename one.")
+    return table, any(isinstance(name, str) for name in X.columns)
