@@ -71,9 +71,11 @@ def make_backbone(base_tokenizer):
 
 @pytest.fixture
 def make_model(make_backbone, base_tokenizer):
-    def make(backbone=None, **options):
+    def make(backbone=None, fitted=True, **options):
         backbone = make_backbone() if backbone is None else backbone
         model = numvalue.attach(backbone, base_tokenizer, **{"encoder_size": 16, **options})[0]
+        if model.config.encoder == "quantile" and fitted:
+            model.fit_numbers([f"{n} and -{n}" for n in range(100)])
         if model.config.place_attention:  # at zero, where it starts, this would hide a wrong state
             torch.nn.init.normal_(model.num_projection.top.linear.weight, std=0.3)
         return model
@@ -86,6 +88,7 @@ MODELS = {
     "place values": {"encoder": "mlp", "place_values": True},
     "emitted places": {"encoder": "mlp", "place_values": True, "emitted_places": True},
     "place attention": {"encoder": "mlp", "place_attention": True},
+    "measurements": {"encoder": "quantile", "given_digits": False, "heads": {"mixture": 1}},
     "one pass": {"encoder": "mlp", "place_attention": True, "projection": False},
 }
 

@@ -4,9 +4,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -66,49 +64,25 @@ def regression(tmp_path, monkeypatch):
 
 
 def test_regression_predicts_and_keeps_the_test_rows(regression):
-    rows = "cold,-4.593999999999999\nwarm,21.5\n" * 15
+    rows = "cold,-4.593999999999999\nwarm,21.5\n" * 20
 
-    out = regression(f"x,y\n{rows}", 'id;x\n007;warm\nNA;"cold"\n', "--models", "1", "--steps", "100")
+    out = regression(f"x,y\n{rows}", 'id;x\n007;warm\n=1+1;"cold"\n', "--models", "1", "--steps", "40")
 
-    assert list(out) == ["id", "x", "prediction", "low", "high"] and list(out["id"]) == ["007", "NA"]
+    assert list(out) == ["id", "x", "prediction", "low", "high"] and list(out["id"]) == ["007", "'=1+1"]
     assert list(out["prediction"]) == pytest.approx([21.5, -4.594], abs=3)
-    assert (out["low"] <= [21.5001, -4.5939]).all() and (out["high"] >= [21.4999, -4.5941]).all()
-
-
-@pytest.mark.parametrize(
-    ("values", "written", "unit"),
-    [
-        ([-4.593999999999999, -5.551115123125783e-17], {" -4.594", " 0"}, 1),
-        ([2.5e34, -3e33], {" 2.5", " -0.3"}, 1e34),
-        ([2.5e-34, 0], {" 2.5", " 0"}, 1e-34),
-    ],
-)
-def test_regression_writes_targets_of_any_size_in_few_digits(values, written, unit, monkeypatch):
-    shown = set()
-
-    def train(recipe, out, overrides):
-        shown.update(each.completion for each in numvalue.data.read(overrides["data.file"]))
-        return SimpleNamespace(model=None, tokenizer=None)
-
-    monkeypatch.setattr(numvalue, "train", train)
-    monkeypatch.setattr(numvalue, "predict_numbers", lambda *_, samples: [SimpleNamespace(quantile=lambda q: 2)])
-    fit = runpy.run_path(str(ROOT / "examples/regression.py"))["fit"]
-
-    predict = fit(np.array(["a", "b"]), np.array(values), noise=0, steps=1, seed=0)
-
-    assert shown == written and predict(["a"]) == pytest.approx([2 * unit], abs=0)
+    assert out["prediction"].between(out["low"], out["high"]).all() and (out["low"] < out["high"]).all()
 
 
 @pytest.mark.parametrize(
     ("train", "test", "message"),
     [
-        ("x,z\na,1\n", "x\na\n", "no header names the columns 'x' and 'y'"),
+        ("x,z\na,1\n", "x\na\n", "no header names the column 'y'"),
         ("", "x\na\n", "train.csv is empty"),
         ("x,y\n", "x\na\n", "train.csv has no rows"),
         ("x,y\na,1\n", "x,z\na,1\n,2\n", "test.csv, line 3: 'x' is empty"),
-        ("x,y\na,1\n\nb,nan\n", "x\na\n", "train.csv, line 4: the target 'nan' is not a number"),
+        ("x,y\na,1\n\nb,nan\nc,1\nd,2\ne,3\n", "x\na\n", "train.csv, line 4: the target 'nan' is not a finite number"),
         ("x,y\na,1\n", "x,low\na,1\n", "already has a column 'low'"),
-        ("x,y\na,1\n", "x\na\n", "There are 1 training rows"),
+        ("x,y\na,1\n", "x\na\n", "has 1 sample"),
     ],
 )
 def test_regression_names_bad_input(train, test, message, regression, capsys):

@@ -41,6 +41,11 @@ def csv_cell(cell: object) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _SIGNED.fullmatch(text) else text
 
 
+def without_apostrophe(cell: object) -> object:
+    """The text that `csv_cell` was given."""
+    return cell[1:] if isinstance(cell, str) and cell[:1] == "'" and _FORMULA.match(cell, 1) else cell
+
+
 def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """A new CSV file, without the index, in which every text stays text when a spreadsheet opens it."""
     if Path(path).exists():

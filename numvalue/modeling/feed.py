@@ -33,7 +33,8 @@ class Feed(NamedTuple):
         """What the backbone gets under `short`."""
         assert self.short is not None
         ids, vectors = self.short.cut(self.ids), None if self.vectors is None else self.short.cut(self.vectors)
-        return Feed(ids, self.short.mask, self.short.positions(self.positions, backbone), vectors, self.num_token_id)
+        positions = self.short.positions(self.positions, backbone)
+        return Feed(ids, self.short.mask_for(backbone), positions, vectors, self.num_token_id)
 
     def with_emitted_places(self, lengths: Tensor, table: Tensor, spellings: Tensor, before: Any) -> "Feed":
         """Add the emitted digits' place vectors. `lengths` (B, T) is 0 but at an emitted `<num>`."""

@@ -153,7 +153,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
         # Pass one has f(x) at every number. If one is emitted, these logits have seen it, and serve only L_emb.
         constant = None if self.config.projection else self._constant(layout)
-        feed = build_feed(self, layout, encoded, stand_in=constant, short=passes.shortening())
+        feed = build_feed(self, layout, encoded, stand_in=constant, short=passes.shortening(self._takes_cache))
         first = last = run_backbone(self.backbone, passes.first(feed))
         terms = self._first_terms(first, targets, passes.needs_second and self.config.projection)
 

@@ -177,12 +177,12 @@ class Passes:
         self._caches = inputs[CACHE] is not None or inputs["use_cache"] is not False
 
     @eager
-    def shortening(self) -> Shortening | None:
+    def shortening(self, takes_cache: bool) -> Shortening | None:
         """For a loss alone, what follows a row's last label is not run either."""
         targets, until = self._targets, None
         if self.loss_only and targets is not None and not (self._layout.config.given_digits or self._caches):
             until = targets.rows.new_zeros(targets.shape[0]).scatter_reduce(0, targets.rows, targets.columns, "amax")
-        return shortening(self._layout, cached=self._caches, until=until)
+        return shortening(self._layout, cached=self._caches and takes_cache, until=until)
 
     @eager
     def first(self, feed: Feed) -> Request:

@@ -41,6 +41,11 @@ class Shortening(NamedTuple):
         """(B, s, ...) to (B, t, ...)."""
         return _take(tensor, self.back)
 
+    def mask_for(self, backbone: Any) -> Tensor:
+        """A backbone without attention, such as Mamba, takes a mask of the new columns alone."""
+        attends = hasattr(backbone.config.get_text_config(), "num_attention_heads")
+        return self.mask if attends else self.mask[:, -self.columns.shape[1] :]
+
     def positions(self, asked: Tensor | None, backbone: Any) -> Tensor | None:
         """(B, s): the caller's, less the digits dropped so far. None leaves the counting to the backbone."""
         count = self.back.shape[1]

@@ -22,8 +22,8 @@ from numvalue.errors import NumValueError
 from numvalue.inference.one_pass import next_mixtures
 from numvalue.inference.rows import Row, encode
 from numvalue.tabular.columns import Column
-from numvalue.tabular.fitting import default_steps, seeded, table_recipe, train_model
-from numvalue.tabular.prompts import Oddities, compact_prompts, named_prompts
+from numvalue.tabular.fitting import clear_positions, default_steps, seeded, table_recipe, train_model
+from numvalue.tabular.prompts import Oddities, compact_prompts, fixed_tokens, named_prompts
 from numvalue.tabular.target import Transform, place_of, target_values
 from numvalue.tabular.vocabulary import hiding, table_tokenizer
 from numvalue.training.models import build_model
@@ -71,8 +71,10 @@ class Ensemble:
     tokenizer: Any
 
     @classmethod
-    def fit(cls, table: pd.DataFrame, target: pd.Series, settings: Settings, *, progress: bool = False) -> Self:
-        """`table` has distinct texts as its columns' names."""
+    def fit(
+        cls, table: pd.DataFrame, target: pd.Series, settings: Settings, *, progress: bool = False, later: Any = None
+    ) -> Self:
+        """The columns' names are distinct texts. The rows of the table `later` are only checked against the context."""
         if len(table) < _LEAST_ROWS or not table.shape[1]:
             raise NumValueError(
                 f"The table has {len(table)} sample(s) and {table.shape[1]} column(s) beside the target. "
@@ -84,10 +86,10 @@ class Ensemble:
         self = cls(Facts(settings=settings, columns=columns, target=name, transform=transform), [], None)
         logger.info("The columns hold: %s.", "; ".join(f"{each.name}: {each.kind}" for each in columns))
         with seeded(0):
-            self._train(table, transform.apply(values), progress)
+            self._train(table, transform.apply(values), progress, later)
         return self
 
-    def _train(self, table: pd.DataFrame, standard: np.ndarray, progress: bool) -> None:
+    def _train(self, table: pd.DataFrame, standard: np.ndarray, progress: bool, later: Any) -> None:
         facts, settings = self.facts, self.facts.settings
         order = np.random.default_rng(settings.random_state).permutation(len(table))
         prompts, answers = self.prompts(table, Oddities.none()), [f" {value:.5f}" for value in standard]
@@ -104,12 +106,16 @@ class Ensemble:
                 recipe = table_recipe(settings.backbone, steps, seed, settings.overrides or {})
                 with seeded(seed):
                     model, self.tokenizer = build_model(recipe, lambda: shown, base)
+                if base is not None:
+                    clear_positions(model, fixed_tokens(facts.columns))
                 self.models.append(model)
+                if not rows and later is not None:
+                    self.rows(later, self.prompts(later, Oddities.none()), [""] * len(later))
                 rows = rows or self.rows(table, prompts, answers)
                 held, rest = np.split(np.roll(order, -number * size), [size])
                 held_rows, training = [rows[at] for at in held], [rows[at] for at in rest]
                 error = partial(_squared_error, model, held_rows, standard[held])
-                hidden = hiding(self.tokenizer, training) if base else None
+                hidden = hiding(self.tokenizer, training) if base is not None else None
                 taken = train_model(recipe, model, self.tokenizer, training, hidden, error, partial(bar.advance, task))
                 bar.update(task, completed=(number + 1) * steps)
                 facts.steps.append(taken)

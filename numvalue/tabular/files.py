@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from numvalue.data.tables import MissingColumn, column_key, csv_cell, open_table
+from numvalue.data.tables import MissingColumn, column_key, csv_cell, open_table, without_apostrophe
 from numvalue.errors import NumValueError, explaining, needs_extra, shorten, suggest
 from numvalue.folders import partial_path
 from numvalue.tabular.cells import DECIMAL_COMMA, DECIMAL_POINT, EITHER_MARK, with_decimal_point
@@ -52,6 +52,7 @@ class TableFile:
         """These columns of a piece, under these names, with points as decimal marks."""
         places = {column_key(name): place for place, name in enumerate(piece.columns)}
         chosen = piece.iloc[:, [places[column_key(name)] for name in names]].set_axis(list(names), axis=1)
+        chosen = chosen if is_parquet(self.path) else chosen.map(without_apostrophe)
         return chosen.map(with_decimal_point) if self.decimal == "comma" else chosen
 
     def _parquet_pieces(self) -> Iterator[pd.DataFrame]:
@@ -89,7 +90,7 @@ def _note_marks(piece: pd.DataFrame, signs: dict[re.Pattern[str], str]) -> None:
 
 @contextmanager
 def table_writer(path: Path, like: TableFile) -> Iterator[Callable[[pd.DataFrame], None]]:
-    """A function that appends rows. The file appears when it is whole, with the delimiter and decimal mark of `like`."""
+    """A function that appends rows. The file appears when it is whole, and is spelled as `like` is."""
     draft = partial_path(path)
     try:
         with _parquet_writer(draft) if is_parquet(path) else _text_writer(draft, like) as write:

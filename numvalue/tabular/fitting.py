@@ -82,6 +82,12 @@ def table_recipe(backbone: str | None, steps: int, seed: int, overrides: Mapping
     return recipe
 
 
+def clear_positions(model: Any, start: int) -> None:
+    """In free text a token's position means little, and a random vector for each would be noise to learn by heart."""
+    if model.backbone.config.model_type == "gpt2":
+        model.backbone.transformer.wpe.weight.data[start:] = 0
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """`Trainer` seeds the global generators. An estimator must leave them as they were."""

@@ -62,6 +62,11 @@ def text_token(place: int) -> str:
     return f"<{place}>"
 
 
+def fixed_tokens(columns: Sequence[Column]) -> int:
+    """How many tokens stand before the free text of a compact prompt."""
+    return sum(len(column.measurements) + bool(category_tokens(column, 0)) for column in columns)
+
+
 def compact_prompts(columns: Sequence[Column], table: pd.DataFrame, odd: Oddities) -> list[str]:
     """For a new model, as in ` 0.4120<missing><2:0><3>butter, salted<end>`.
 
@@ -80,12 +85,12 @@ def compact_prompts(columns: Sequence[Column], table: pd.DataFrame, odd: Odditie
 
 
 def named_prompts(columns: Sequence[Column], table: pd.DataFrame, odd: Oddities, target: str) -> list[str]:
-    """For a pretrained model, which knows words: `power: 74 bhp; fuel: Diesel; price:`. A missing cell is left out."""
+    """For a pretrained model, which knows words: `power 74 bhp, fuel Diesel, price:`. A missing cell is left out."""
     parts = []
     for column, (_, cells) in zip(columns, table.items(), strict=True):
         odd.note(column, *column.read(cells))
-        parts.append([text and _as_text(f"{column.name}: {text}; ") for text in texts_of(cells)])
-    return ["".join(row) + _as_text(f"{target}:") for row in zip(*parts, strict=True)]
+        parts.append([text and _as_text(f"{column.name.replace('_', ' ')} {text}, ") for text in texts_of(cells)])
+    return ["".join(row) + _as_text(f"{target.replace('_', ' ')}:") for row in zip(*parts, strict=True)]
 
 
 def _free_texts(column: Column, rests: list[str]) -> list[str]:

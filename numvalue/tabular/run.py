@@ -23,7 +23,6 @@ from numvalue.tabular.target import Transform, target_values
 logger = logging.getLogger(__name__)
 
 PLOT_FILE, HELD_OUT_FILE = "predicted-against-true.png", "held-out.csv"
-COVERAGE = 0.9
 _ADDED = ("prediction", "low", "high")
 _LEAST_ROWS = 20
 
@@ -42,11 +41,11 @@ def fit_file(
     held = _held_out(table, holdout, settings.random_state, path)
     logger.info("Learning %r from %d rows, and holding out %d.", target, (~held).sum(), held.sum())
     out.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
-    ensemble = Ensemble.fit(table[~held], cells[~held], settings, progress=True)
+    ensemble = Ensemble.fit(table[~held], cells[~held], settings, progress=True, later=table[held])
     storage.save(ensemble, out)
     if not held.any():
         return None
-    coverage = COVERAGE if len(ensemble.facts.scores) >= 9 else None
+    coverage = _coverage(ensemble)
     ours = ensemble.predict(table[held], coverage, odd := Oddities.none())
     odd.report()
     others = report.baselines(ensemble.facts.columns, table[~held], values[~held], table[held], settings.random_state)
@@ -86,10 +85,15 @@ def score_file(run: Path, path: Path | None) -> dict[str, Any]:
     names, target = [column.name for column in ensemble.facts.columns], ensemble.facts.target
     whole = pd.concat((file := TableFile(path, [*names, target])).pieces())
     true = target_values(file.cells(whole, [target])[target])
-    coverage = COVERAGE if len(ensemble.facts.scores) >= 9 else None
+    coverage = _coverage(ensemble)
     ours = ensemble.predict(file.cells(whole, names), coverage, odd)
     odd.report()
     return report.scores(true, ours, {}, coverage)
+
+
+def _coverage(ensemble: Ensemble) -> float | None:
+    """The usual one, unless too few rows were held out to calibrate it."""
+    return 0.9 if len(ensemble.facts.scores) >= 9 else None
 
 
 def _features(file: TableFile, others: Sequence[str]) -> list[str]:

@@ -116,6 +116,22 @@ def test_a_family_attaches_trains_generates_and_reloads(family, base_tokenizer, 
     assert_close(decoded(*numvalue.load(tmp_path), prompts), cached)
 
 
+@pytest.mark.parametrize("family", "gpt2 opt bloom mpt gpt_neo gemma3_text mixtral mamba rwkv bamba lfm2".split())  # noqa: SIM905
+def test_a_family_drops_given_digits(family, base_tokenizer, encode):
+    model, tokenizer = numvalue.attach(tiny(family, len(base_tokenizer)), base_tokenizer, given_digits=False)
+    prompts, close = [prompt for prompt, _ in ROWS[:2]], {"atol": 2e-4, "rtol": 1e-3}
+
+    batch = encode(*ROWS)
+    together = model(batch["input_ids"], batch["attention_mask"], given_mask=batch["labels"] == -100).logits
+    cached = decoded(model, tokenizer, prompts)
+
+    for index, row in enumerate(ROWS[:2]):
+        alone = model(**encode(row)).logits[0]
+        assert_close(together[index, : len(alone)], alone, **close)
+        assert_close(cached[0, index], alone[len(tokenizer.encode(row[0])) - 1], **close)
+    assert_close(cached, decoded(model, tokenizer, prompts, use_cache=False), **close)
+
+
 @pytest.mark.parametrize("family", "gpt2 gpt_neox gptj opt gemma3_text mistral deepseek_v3 gpt_oss lfm2".split())  # noqa: SIM905
 def test_a_family_takes_place_attention(family, base_tokenizer, encode, tmp_path):
     backbone = tiny(family, len(base_tokenizer))

@@ -14,10 +14,13 @@ FULL = {"max_new_tokens": 10, "return_dict_in_generate": True, "output_logits": 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 
 
-@pytest.fixture(params=["paper", "place values", "emitted places"])
+@pytest.fixture(params=["paper", "place values", "emitted places", "measurements"])
 def model(request, make_model, tokenizer):
     """A model that writes mostly `<num>` and digits."""
-    model = make_model(place_values="place" in request.param, emitted_places="emitted" in request.param)
+    options = {"place_values": "place" in request.param, "emitted_places": "emitted" in request.param}
+    if request.param == "measurements":
+        options = {"encoder": "quantile", "given_digits": False, "heads": {"mixture": 1}}
+    model = make_model(**options)
     head = model.get_output_embeddings()
     head.bias = torch.nn.Parameter(torch.zeros(len(tokenizer)))
     head.bias.data[tokenizer.convert_tokens_to_ids(list("0123456789"))] = 4
@@ -38,6 +41,8 @@ def plain_greedy(model, tokenizer, ids, steps):
     embeddings[ids == num] = model.embed_numbers(["12.5", "7"])
     if model.config.place_values:
         embeddings[0, [1, 2, 4, -1]] += model.num_encoder.places.weight[[1, 0, PLACES, 0]]  # of "12.5 + 7"
+    if not model.config.given_digits:
+        embeddings = embeddings[:, [0, 5, 6]]
     logits, left = [], None
     for _ in range(steps):
         out = model.backbone(inputs_embeds=embeddings, output_hidden_states=True)

@@ -28,6 +28,7 @@ def saved(pair, folder):
         ({"method.name": "abacus"}, "the method abacus has no <num>"),
         ({"method.name": "places"}, "the method places has no <num>"),
         ({"method.num_token": False}, "num_token: false has no <num>"),
+        ({"method.given_digits": False}, "given_digits: false drops the digits"),
         (UNFIT, "BloomForCausalLM cannot take it"),
     ],
 )

@@ -1,0 +1,133 @@
+import json
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.base import clone
+from sklearn.model_selection import cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from numvalue import NumValueError, NumValueRegressor
+
+SMALL = {"backbone.config.num_hidden_layers": 1, "backbone.config.hidden_size": 16, "backbone.config.n_inner": 32}
+SMALL |= {"training.eval_steps": 1000, "training.learning_rate": 0.02, "training.muon.learning_rate": 0.03}
+
+
+def small(steps=2, **options):
+    return NumValueRegressor(**{"n_models": 1, "max_steps": steps, "overrides": SMALL, **options})
+
+
+def cars(count, seed):
+    """The price depends on a number in a text, on a category and on a word. That of a Diesel is noisy."""
+    rng = np.random.default_rng(seed)
+    power, diesel, rusty = rng.integers(50, 150, count), rng.random(count) < 0.5, rng.random(count) < 0.5
+    names = ("".join(rng.choice(list("abcdefgh"), 2)) for _ in range(count))
+    table = {
+        "power": [f"{each} bhp" for each in power],
+        "fuel": np.where(diesel, "Diesel", "Petrol"),
+        "note": [f"{name} is {'rusty' if each else 'fine'}" for name, each in zip(names, rusty, strict=True)],
+        "seats": rng.choice([4, 5, np.nan], count),
+    }
+    return pd.DataFrame(table), 100 + power + 40 * diesel - 40 * rusty + rng.normal(size=count) * (2 + 18 * diesel)
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return small(150, n_models=2).fit(*cars(1000, 0))
+
+
+def test_it_learns_from_every_kind_of_cell_with_calibrated_intervals(fitted, tmp_path, caplog):
+    table, price = cars(1000, 1)
+    diesel = (table["fuel"] == "Diesel").to_numpy()
+
+    predicted, (low, high), (least, most) = (
+        fitted.predict(table),
+        *map(fitted.predict_interval, [table] * 2, (0.9, 0.5)),
+    )
+
+    assert np.sqrt(np.mean((predicted - price) ** 2)) < 18  # the noise is 14, and without any one column 24 or more
+    assert np.mean((low <= price) & (price <= high)) == pytest.approx(0.9, abs=0.06)
+    assert np.mean((least <= price) & (price <= most)) == pytest.approx(0.5, abs=0.12)
+    assert (high - low)[diesel].mean() > 1.5 * (high - low)[~diesel].mean()
+
+    fitted.save(tmp_path / "saved")
+    again = NumValueRegressor.load(tmp_path / "saved")
+    assert again.get_params() == fitted.get_params()
+    assert (again.predict_interval(table.iloc[:, ::-1].assign(more=1))[0] == low).all()
+    assert {path.suffix for path in (tmp_path / "saved").rglob("*.*")} == {".json", ".safetensors", ".py"}
+    assert np.isfinite(again.predict(table[:3].assign(fuel="Coal", power="900 bhp"))).all()
+    assert "3 cell(s) have a category" in caplog.text and "3 value(s) lie outside" in caplog.text
+
+    with pytest.raises(NumValueError, match="is in use"):
+        fitted.save(tmp_path / "saved")
+    (tmp_path / "saved/regressor.json").write_text(json.dumps({"format_version": 9}))
+    with pytest.raises(NumValueError, match="format_version is 9"):
+        NumValueRegressor.load(tmp_path / "saved")
+    for asked, message in (
+        (lambda: fitted.predict(table.drop(columns="fuel")), "lacks the column 'fuel'"),
+        (lambda: fitted.predict(table[:0]), "X is empty"),
+        (lambda: fitted.predict(table[:2].assign(note=["a", "b c " * 900])), "Row 1: the row has .* context"),
+        (lambda: fitted.predict_interval(table, 90), "coverage is 90"),
+        (lambda: fitted.predict_interval(table, 0.999), "200 held-out rows can vouch"),
+    ):
+        with pytest.raises(NumValueError, match=message):
+            asked()
+
+
+def test_it_stops_early_on_noise_and_keeps_its_best_weights():
+    rng = np.random.default_rng(0)
+    noise = small(400, overrides={**SMALL, "training.eval_steps": 5}).fit(rng.random((60, 3)), rng.normal(size=60))
+
+    assert noise._ensemble.facts.steps[0] < 200 and noise.predict(rng.random((200, 3))).std() < 0.6
+
+
+def test_it_works_in_a_pipeline_and_leaves_the_global_generators_alone():
+    table = np.random.default_rng(0).random((90, 2))
+    draws = (random.random, np.random.rand, lambda: torch.rand(()).item())
+
+    def seed():
+        return random.seed(1), np.random.seed(1), torch.manual_seed(1)
+
+    expected = seed() and [draw() for draw in draws]
+    seed()
+    scores = cross_val_score(make_pipeline(StandardScaler(), clone(small(40))), table, table[:, 0], cv=2)
+
+    assert scores.min() > 0.7 and [draw() for draw in draws] == expected
+
+
+def test_a_pretrained_backbone_is_tuned_with_lora(make_backbone, base_tokenizer, tmp_path):
+    for each in (make_backbone(), base_tokenizer):
+        each.save_pretrained(tmp_path / "base")
+    table = pd.DataFrame({"x": np.random.default_rng(0).random(100)})
+    changes = {"training.learning_rate": 0.01, "training.eval_steps": 1000}
+
+    model = NumValueRegressor(backbone=tmp_path / "base", overrides=changes).fit(table, table["x"])
+    model.save(tmp_path / "saved")
+
+    assert model.score(table, table["x"]) > 0.7 and (tmp_path / "saved/model-1/adapter_model.safetensors").exists()
+    assert NumValueRegressor.load(tmp_path / "saved").predict(table) == pytest.approx(model.predict(table))
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "message"),
+    [
+        ([1, 2, None, 4, None, 6], {}, "Row c: the target is missing.*1 more"),
+        ([1, 2, 3, "high", 5, 6], {}, "Row d: the target 'high' is not a finite number"),
+        ([3] * 6, {}, "The target is 3 in every row"),
+        (range(6), {"n_models": 0}, "n_models: Input should be greater than 0"),
+        (range(6), {"overrides": {"method.heads": None}}, "mixture head"),
+        (range(6), {"overrides": {"data.file": "x"}}, "cannot take data.file"),
+    ],
+)
+def test_bad_input_is_named(target, options, message):
+    with pytest.raises(NumValueError, match=message):
+        small(**options).fit(pd.DataFrame({"x": range(6)}, index=list("abcdef")), pd.Series(list(target)))
+
+
+@parametrize_with_checks([small(1)])
+def test_scikit_learns_checks(estimator, check):
+    check(small(40) if check.func.__name__ == "check_regressors_train" else estimator)
