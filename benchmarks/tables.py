@@ -82,10 +82,6 @@ class Raw(Ensemble):
         return ["".join(row) + END_TOKEN for row in zip(*parts, strict=True)]
 
 
-class Pooled(Raw):
-    marked = False
-
-
 class Digits(Raw):
     """No `<num>` but the target's, before which the head reads."""
 
@@ -108,29 +104,27 @@ def with_digits(encoder):
     return {"method.encoder": encoder, "method.encoder_options": None, "method.given_digits": True}
 
 
-#: By label: the class, the overrides, and its one model's time as a multiple of that of one of ours.
+#: By label: the class and the overrides. Each trains one model, for as long as the first.
 CONTROLS = {
-    "One model of the defaults": (Ensemble, {}, 1),
-    "Values as they are, in one pool": (Pooled, {"method.encoder_options": None}, 1),
-    "Plain digits": (Digits, {}, 1),
-    "Plain digits, for the time of all four models": (Digits, {}, 4),
-    "Ranks as three digits": (Ranks, {}, 1),
-    "A constant `<num>` and digits": (Raw, with_digits("constant"), 1),
-    "The GRU encoder and digits": (Raw, with_digits("gru"), 1),
+    "One model of the defaults": (Ensemble, {}),
+    "Plain digits": (Digits, {}),
+    "Ranks as three digits": (Ranks, {}),
+    "A constant `<num>` and digits": (Raw, with_digits("constant")),
+    "The GRU encoder and digits": (Raw, with_digits("gru")),
 }
 
 
 def step_seconds(data, label):
     """The median processor time of a step."""
-    (kind, overrides, _), (table, target, *_), times = CONTROLS[label], split(data, "California", 0, 1000), []
+    (kind, overrides), (table, target, *_), times = CONTROLS[label], split(data, "California", 0, 1000), []
     with register_optimizer_step_post_hook(lambda *_: times.append(time.process_time())):
         kind.fit(table, target, Settings(n_models=1, max_steps=40, overrides={**overrides, "training.eval_steps": 40}))
     return {"seconds": float(np.median(np.diff(times[:: len(times) // 40])))}
 
 
 def control(data, label, seed, seconds):
-    (kind, overrides, share), own = CONTROLS[label], seconds(next(iter(CONTROLS)))
-    steps = round(share * default_steps(8000, pretrained=False) * own / seconds(label))
+    (kind, overrides), own = CONTROLS[label], seconds(next(iter(CONTROLS)))
+    steps = round(default_steps(8000, pretrained=False) * own / seconds(label))
     settings = Settings(n_models=1, max_steps=steps, random_state=seed, overrides=overrides)
     return scored(kind, settings, split(data, "California", seed))
 

@@ -18,6 +18,7 @@ PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*
 SHORT = "--max-steps 1 --set data.nupa.tasks=length --set eval.per_length=1 --set training.eval_strategy=no"
 SHORT += " --set eval.longer_lengths=[]"
 TOY_SIZE = {"train": SHORT, "compare": f"{SHORT} --seed 2", "data": "--per-length 1 --max-length 2"}
+TOY_SIZE["fit"] = "--models 1 --max-steps 2"
 
 
 def blocks(page, language):
@@ -65,6 +66,35 @@ def test_the_chat_pages_python_runs(tmp_path, monkeypatch):
 
     assert names["trainer"].state.global_step == 1
     assert numvalue.load("my-chat-model")[1].chat_template == names["tokenizer"].chat_template
+
+
+@pytest.mark.hub
+def test_the_method_pages_python_gives_a_distribution_on_the_answers_scale():
+    names = {}
+
+    exec("\n".join(blocks("docs/method.md", "python")), names)
+
+    assert 370_000 < names["found"].median < min(450_000, names["found"].quantile(0.95))
+
+
+def write_cars():
+    rows = [f"{power} bhp,{('Diesel', 'Petrol')[power % 2]},{100 * power}\n" for power in range(50, 200)]
+    for name in ("cars.csv", "new-cars.csv", "sold-cars.csv"):
+        Path(name).write_text("power,fuel,price\n" + "".join(rows))
+
+
+def test_the_tables_pages_python_learns_the_prices(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_cars()
+    names = {}
+
+    exec(
+        "\n".join(blocks("docs/tables.md", "python")).replace("Regressor()", "Regressor(n_models=1, max_steps=40)"),
+        names,
+    )
+
+    assert (names["prices"] - names["new"]["price"]).abs().mean() < 1000
+    assert all(names["low"] < names["high"])
 
 
 def test_the_place_attention_pages_model_has_the_positions_and_places_of_its_table():
@@ -119,6 +149,7 @@ def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
     for name in ("my.csv", "test.csv"):
         Path(name).write_text("prompt,completion\n" + "".join(f"{n} + 1 =, {n + 1}\n" for n in range(10)))
     Path("gsm8k-test.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "It is 2. #### 2"}\n')
+    write_cars()
     if "RUN" in text or "runs/nupa-quick" in text:
         overrides = {"data.nupa.tasks": "add,sub", "backbone.config.max_position_embeddings": 2048}
         run = numvalue.train(tiny_recipe, out="RUN", overrides=overrides)
@@ -135,7 +166,12 @@ def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
 
 def check_result(command, printed):
     """What a command printed agrees with what it saved, or with the function behind it."""
-    if command[0] in ("train", "eval"):
+    if command[0] == "predict":
+        assert "150 rows" in printed.err and len(numvalue.data.read_table(command[-1], ["prediction"])) == 150
+    elif "runs/cars" in command:
+        rmse = json.loads(Path("runs/cars/results.json").read_text())["methods"]["numvalue"]["rmse"]
+        assert f"{rmse:,.0f}" in printed.out if command[0] == "fit" else "150" in printed.out
+    elif command[0] in ("train", "eval"):
         folder = Path(printed.err.split()[-1])
         rights = [json.loads(line)["exact_match"] for line in (folder / "predictions.jsonl").read_text().splitlines()]
         assert f"exact_match {sum(rights) / len(rights):.3f}" in printed.out and f"{len(rights)} items" in printed.out

@@ -54,7 +54,8 @@ class NumberDigits:
         )
         sign = np.where(self.negative.cpu().numpy(), b"-0", b"0")
         scale = np.where(self.negative_exponent.cpu().numpy(), b"e-0", b"e0")
-        texts = reduce(np.char.add, [whole, b".", fraction, scale, exponent], sign)
+        parts: list[Any] = [whole, b".", fraction, scale, exponent]
+        texts = reduce(np.char.add, parts, sign)
         return torch.from_numpy(np.fromiter(map(float, texts.tolist()), np.float64)).to(self.whole.device)
 
 

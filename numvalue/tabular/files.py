@@ -122,7 +122,8 @@ def _text_writer(path: Path, like: TableFile) -> Iterator[Callable[[pd.DataFrame
 
 @contextmanager
 def _parquet_writer(path: Path) -> Iterator[Callable[[pd.DataFrame], None]]:
-    arrow, writers = _arrow(), []
+    arrow = _arrow()
+    writers: list[Any] = []
 
     def write(piece: pd.DataFrame) -> None:
         table = arrow.table([arrow.array(cells) for _, cells in piece.items()], names=list(piece.columns))

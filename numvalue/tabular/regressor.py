@@ -84,9 +84,10 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
 
     def _holding(self, ensemble: Ensemble) -> Self:
         self._ensemble, self.n_features_in_ = ensemble, len(ensemble.facts.columns)
-        vars(self).pop("feature_names_in_", None)
         if ensemble.facts.named:
             self.feature_names_in_ = np.array([column.name for column in ensemble.facts.columns], object)
+        elif hasattr(self, "feature_names_in_"):  # from an earlier fit
+            del self.feature_names_in_
         return self
 
     def _predict(self, X: Any, coverage: float | None) -> Prediction:
@@ -95,7 +96,7 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
         if named and self._ensemble.facts.named:
             for name in (name for name in self.feature_names_in_ if name not in table):
                 raise NumValueError(
-                    f"X lacks the column {name!r}, which fit had. Add it. {suggest(name, table)}".strip()
+                    f"X lacks the column {name!r}, which fit had. Add it. {suggest(name, table.columns)}".strip()
                 )
             table = table[self.feature_names_in_]
         elif table.shape[1] != self.n_features_in_:

@@ -80,10 +80,11 @@ def score_file(run: Path, path: Path | None) -> dict[str, Any]:
     from numvalue.tabular import report
 
     ensemble, odd = storage.open_ensemble(run), Oddities.none()
-    if path is None and not (path := run / HELD_OUT_FILE).exists():
+    if path is None and not (run / HELD_OUT_FILE).exists():
         raise NumValueError(f"{run} has no held-out rows. Name a table with --data.")
     names, target = [column.name for column in ensemble.facts.columns], ensemble.facts.target
-    whole = pd.concat((file := TableFile(path, [*names, target])).pieces())
+    file = TableFile(path or run / HELD_OUT_FILE, [*names, target])
+    whole = pd.concat(file.pieces())
     true = target_values(file.cells(whole, [target])[target])
     coverage = _coverage(ensemble)
     ours = ensemble.predict(file.cells(whole, names), coverage, odd)

@@ -26,7 +26,7 @@ def table_tokenizer(columns: Sequence[Column], prompts: Sequence[str]) -> PreTra
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_PIECES), "isolated"), as_bytes])
     backend.decoder = decoders.ByteLevel()
-    options = {"vocab_size": _MOST_TOKENS, "min_frequency": _LEAST_COUNT, "show_progress": False}
+    options: dict[str, Any] = {"vocab_size": _MOST_TOKENS, "min_frequency": _LEAST_COUNT, "show_progress": False}
     texts = [" ".join(f" -{DIGITS}") * _LEAST_COUNT, *(_NOT_TEXT.sub("", prompt) for prompt in prompts)]
     backend.train_from_iterator(texts, trainers.BpeTrainer(initial_alphabet=as_bytes.alphabet(), **options))
     marks = [MISSING_TOKEN, UNKNOWN_TOKEN, END_TOKEN]

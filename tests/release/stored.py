@@ -12,6 +12,8 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+import pandas as pd
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -65,6 +67,9 @@ def outputs(name):
         log = map(json.loads, Path(name, "log.jsonl").read_text(encoding="utf-8").splitlines())
         losses = [entry[key] for entry in log for key in ("loss", "eval_loss") if key in entry]
         return {"figures": losses + [weight.std().item() for weight in numvalue.load(name)[0].parameters()]}
+    if name == "table":
+        model, table = numvalue.NumValueRegressor.load(name), pd.read_csv("cars.csv")[::7]
+        return {"figures": np.concatenate([model.predict(table), *model.predict_interval(table, 0.8)]).tolist()}
     model, tokenizer = numvalue.load(name)
     found = {
         "ids": tokenizer(PROMPTS)["input_ids"],
@@ -80,7 +85,9 @@ def outputs(name):
             return {**found, "figures": [model(ids, torch.ones_like(ids), labels=labels)["loss"].item()]}
         output = model(input_ids=torch.tensor(found["ids"][:1]))
         figures = output.logits[0, -1, :4].tolist()
-        figures += [value for each in output.get("head_predictions", {}).values() for value in each[-1].tolist()]
+        figures += [
+            value for each in output.get("head_predictions", {}).values() for value in each[-1].flatten().tolist()
+        ]
     return {
         **found,
         "figures": figures + ([] if name == "reversed" else numvalue.score(model, tokenizer, PROMPTS, ANSWERS)),
@@ -149,11 +156,32 @@ def write_place_attention():
         picture.unlink()
 
 
+def write_measurements():
+    from numvalue.cli import app
+
+    method = {"encoder": "quantile", "encoder_size": 4, "given_digits": False, "heads": {"mixture": 1}}
+    shared = {"eval.longer_lengths": [], "method": {**RECIPE["method"], **method}}
+    numvalue.train(RECIPE, out="run", overrides=shared)
+    rows = [
+        f"{50 + 3 * at} bhp,{('Diesel', 'Petrol', '')[at % 3]},"
+        f"{'big ' * (at % 4)}car of {at} colours {chr(97 + at % 26) * 2}{chr(97 + at % 7)},"
+        f"{'' if at % 7 == 0 else at / 8},{1.1**at:.2f}\n"
+        for at in range(60)
+    ]
+    Path("cars.csv").write_text("power,fuel,name,age,price\n" + "".join(rows), encoding="utf-8")
+    small = {"num_hidden_layers": 1, "hidden_size": 8, "n_inner": 8, "max_position_embeddings": 64}
+    changes = [f"--set=backbone.config.{key}={value}" for key, value in small.items()] + ["--set=method.encoder_size=4"]
+    app(["fit", "cars.csv", "--target=price", "--out=table", "--models=2", *changes], standalone_mode=False)
+    for picture in Path().glob("*/*.png"):
+        picture.unlink()
+
+
 WRITERS = {
     "version-1": write_first,
     "version-1b": write_rivals_and_unfinished_runs,
     "version-2": write_heads_and_no_num,
     "version-2b": write_place_attention,
+    "version-2c": write_measurements,
 }
 
 
@@ -164,7 +192,9 @@ def write(folder):
     for file in Path().glob("*/*adapter*.json"):  # an adapter names a local backbone by its full path
         file.write_text(file.read_text(encoding="utf-8").replace(f"{folder}/", ""), encoding="utf-8")
     with TemporaryDirectory() as scratch, chdir(shutil.copytree(folder, f"{scratch}/copy")):
-        names = sorted(path.parent.name for path in Path().glob("*/recipe.yaml"))
+        names = sorted(
+            path.parent.name for file in ("recipe.yaml", "regressor.json") for path in Path().glob(f"*/{file}")
+        )
         lines = [f"{json.dumps(name)}: {json.dumps(outputs(name))}" for name in names]
     Path("outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 

@@ -21,12 +21,14 @@ NOT_BUILT_BY_USERS = [
     "NumberDistribution",
     "Term",
 ]
+WITH_OPTIONS = ["quantile", "mixture"]
 MEMBERS = {
     "Batch": "digits",
     "Digits": "mean",
     "Example": "from_messages",
     "ExpectedValueProcessor": "expected_value",
-    "NumValueForCausalLM": "forward generate embed_numbers last_second_pass",
+    "NumValueForCausalLM": "forward generate embed_numbers fit_numbers last_second_pass",
+    "NumValueRegressor": "fit predict predict_interval save load",
     "Number": "value",
     "NumberDigits": "value",
     "NumberDistribution": "mean median quantile samples probabilities",
@@ -81,6 +83,7 @@ def surface():
     from numvalue.cli import app
     from numvalue.losses.base import TERMS
     from numvalue.modeling.encoders import _ENCODERS
+    from numvalue.modeling.heads import _HEADS
     from numvalue.studies.study import Study
     from numvalue.training.recipe import Recipe
 
@@ -92,14 +95,11 @@ def surface():
     for name, rival in RIVALS.items():
         yield f"rival {name}"
         yield from keys(f"rival {name}", rival)
-    for kind, table in (("loss", TERMS), ("encoder", _ENCODERS)):
+    for kind, table in (("loss", TERMS), ("encoder", _ENCODERS), ("head", _HEADS)):
         for name, cls in table.items():
             if cls.__module__.startswith("numvalue."):
-                yield from (
-                    signature(f"{kind} {name}", cls)
-                    if kind == "loss" and cls.__init__ is not nn.Module.__init__
-                    else [f"{kind} {name}"]
-                )
+                has_options = cls.__init__ is not nn.Module.__init__ if kind == "loss" else name in WITH_OPTIONS
+                yield from signature(f"{kind} {name}", cls) if has_options else [f"{kind} {name}"]
     package = Path(import_module("numvalue").__file__).parent
     yield from sorted(f"built in: {path.relative_to(package).as_posix()}" for path in package.rglob("*.yaml"))
 
