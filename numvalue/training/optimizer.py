@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from numvalue.modeling.wrapper import WrapperConfig
 from numvalue.training.fsdp import shard_like, whole
@@ -28,6 +29,8 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 class MuonAdamW(torch.optim.AdamW):
     """AdamW, except that a group with a `muon_momentum` takes Muon's step, with Nesterov momentum."""
+
+    transposed: frozenset[Tensor] = frozenset()  #: the matrices that are stored as (in, out), as GPT-2's are
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -54,8 +57,9 @@ class MuonAdamW(torch.optim.AdamW):
         for (shape, _), pairs in alike.items():
             steps = orthogonalize(torch.stack([whole(direction) for _, direction in pairs]))
             for (weight, _), step in zip(pairs, steps, strict=True):
+                outputs, inputs = reversed(shape) if weight in self.transposed else shape
                 weight.mul_(1 - rate * group["weight_decay"])
-                weight.add_(shard_like(weight, step), alpha=-rate * max(1, shape[0] / shape[1]) ** 0.5)
+                weight.add_(shard_like(weight, step), alpha=-rate * max(1, outputs / inputs) ** 0.5)
 
 
 def muon_optimizer(model: Any, muon: Muon, arguments: Any) -> MuonAdamW:
@@ -71,7 +75,7 @@ def muon_optimizer(model: Any, muon: Muon, arguments: Any) -> MuonAdamW:
             "muon_momentum": muon.momentum,
         },
     ]
-    return MuonAdamW(
+    optimizer = MuonAdamW(
         groups,
         lr=arguments.learning_rate,
         betas=(arguments.adam_beta1, arguments.adam_beta2),
@@ -79,6 +83,8 @@ def muon_optimizer(model: Any, muon: Muon, arguments: Any) -> MuonAdamW:
         weight_decay=arguments.weight_decay,
         foreach=True,
     )
+    optimizer.transposed = frozenset(layer.weight for layer in model.modules() if isinstance(layer, Conv1D))
+    return optimizer
 
 
 def split_parameters(model: Any) -> dict[str, list[nn.Parameter]]:

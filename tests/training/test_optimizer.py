@@ -2,8 +2,10 @@ import copy
 
 import torch
 from torch.testing import assert_close
+from transformers import TrainingArguments
 
-from numvalue.training.optimizer import MuonAdamW, split_parameters
+from numvalue.training.optimizer import MuonAdamW, muon_optimizer, split_parameters
+from numvalue.training.recipe import Muon
 
 
 def test_the_steps_equal_those_of_torchs_muon_and_adamw():
@@ -37,3 +39,16 @@ def test_muon_gets_only_the_blocks_matrices(make_model):
     assert parts["embeddings"] == ["backbone.model.embed_tokens.weight"]
     assert len(parts["matrices"]) == 14 and all(".layers." in name for name in parts["matrices"])
     assert sum(map(len, parts.values())) == len(names)
+
+
+def test_a_transposed_layer_takes_the_step_of_a_linear_one(make_backbone):
+    model = make_backbone("gpt2", n_inner=128)
+    optimizer = muon_optimizer(model, Muon(weight_decay=0), TrainingArguments(use_cpu=True))
+    mlp = model.transformer.h[0].mlp
+    before = [layer.weight.detach().clone() for layer in (mlp.c_fc, mlp.c_proj)]
+    mlp.c_fc.weight.grad = torch.randn(32, 128)
+    mlp.c_proj.weight.grad = mlp.c_fc.weight.grad.T.clone()
+
+    optimizer.step()
+
+    assert_close(mlp.c_fc.weight - before[0], 2 * (mlp.c_proj.weight - before[1]).T)  # 2 = sqrt(128 / 32)
