@@ -4,43 +4,71 @@ import re
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context
 
 from numvalue.errors import NumValueError
+from numvalue.eval.notation import is_whole, plain, quantities
 from numvalue.numerals import NUMBER, Number, find_numbers
 
 _EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN, traps=[])
 _DRESS = r"[\s:*$€£¥\\(]*+"  # what may stand between an announcement and its number
 _WORKING = r"[0-9.,]++ ?[-+*x×=] ?\$?[0-9]"  # a calculation, whose result is still to come
-_ANNOUNCEMENTS = [
-    re.compile(rf"{words}(?={NUMBER})", re.IGNORECASE)
-    for words in (f"####{_DRESS}", r"\\boxed\{[^0-9}]{0,40}?", rf"answer(?: is|:){_DRESS}(?!{_WORKING})")
-]
+_MARKED = re.compile(rf"####{_DRESS}(?={NUMBER})")
+_SAID = re.compile(rf"answer(?: is|:){_DRESS}(?!{_WORKING})(?={NUMBER})", re.IGNORECASE)
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_RESULT = re.compile(rf"[^=\nA-Za-z]{{0,200}}={_DRESS}(?={NUMBER})")
+_THOUGHT = re.compile(r"\A.*</think(?:ing)?>|<think(?:ing)?>.*", re.DOTALL)
 _LIST_MARK = re.compile(r"^[ \t#*]*+([0-9]{1,2})[.)] +(?=\S)", re.MULTILINE)
 _NEXT_QUESTION = re.compile(r"\n[\s*#]*+(?:Q|Question|Problem|User|Human)(?::| [0-9]+[:.])")
-_DENOMINATOR = re.compile(r" ?/ ?(?=[0-9])")
 _MAY_GO_ON = re.compile(r"[.,/eE+\-− ]{0,2}|,[0-9]{1,2}")
 
 
 def reference(completion: str) -> str | None:
     """The answer of a completion whose last line holds `####` and one number, and else None."""
-    _, marker, rest = _plain(completion).strip().rpartition("\n")[2].rpartition("####")
-    found = quantities(rest) if marker else []
-    return found[0].text if len(found) == 1 and _ANNOUNCEMENTS[0].match(marker + rest) else None
+    _, marker, rest = completion.strip().rpartition("\n")[2].rpartition("####")
+    found = quantities(line := plain(marker + rest)) if marker else []
+    return found[0].text if len(found) == 1 and _MARKED.match(line) and is_whole(found[0], line) else None
 
 
 def final_answer(text: str, *, finished: bool) -> str:
-    """The number that `text` gives as its answer, or "" if it gives none.
+    """The number that `text` gives as its answer, or "" if it gives none, or only a piece of an expression.
 
-    That is the first one after `####`, else in `\\boxed{}`, else after "answer is", else the last one. A further
-    question that the model makes up is not read. Nor does a number count that the budget of tokens may have cut.
+    That is the first one after `####`, else that of the last `\\boxed{}`, else after the last "answer is", else the
+    last one. Thoughts are not read, nor a further question that the model makes up, nor a number that the budget of
+    tokens may have cut.
     """
-    text, *further = _NEXT_QUESTION.split(_plain(text).lstrip(), maxsplit=1)
+    text, *further = _NEXT_QUESTION.split(plain(_THOUGHT.sub("", text)).lstrip(), maxsplit=1)
     if (mark := _LIST_MARK.search(text)) and mark[1] == "1" and quantities(bare := _LIST_MARK.sub("", text)):
         text = bare
-    announced = next(filter(None, (pattern.search(text) for pattern in _ANNOUNCEMENTS)), None)
-    text = text[announced.end() :] if announced else text
-    if not (found := quantities(text)):
+    if marked := _MARKED.search(text):
+        answer = _first(text, marked.end())
+    elif boxes := [box for box in _BOX.finditer(text) if not text.startswith("}", box.end())]:
+        return _boxed(text[boxes[-1].end() :])
+    elif said := list(_SAID.finditer(text)):
+        answer = _first(text, said[-1].end())
+    else:
+        answer = next(reversed(quantities(text)), None)
+    if answer is None or not is_whole(answer, text):
         return ""
-    answer = found[0 if announced else -1]
     return "" if not (finished or further) and _MAY_GO_ON.fullmatch(text, answer.end) else answer.text
+
+
+def _first(text: str, start: int) -> Number | None:
+    """The number at `start`, or the result of the calculation that it begins."""
+    for number in quantities(text):
+        if number.start >= start:
+            if is_whole(number, text) or not (result := _RESULT.match(text, number.end)):
+                return number
+            start = result.end()
+    return None
+
+
+def _boxed(text: str) -> str:
+    """`text` follows the box's opening brace. Only what stands after its last `=` counts."""
+    depth = 1
+    for brace in re.finditer("[{}]", text):
+        if not (depth := depth + (1 if brace[0] == "{" else -1)):
+            content = re.split(r"=|\\approx", text[: brace.start()])[-1]
+            found = quantities(content)
+            return found[0].text if found and is_whole(found[0], content, formula=True) else ""
+    return ""
 
 
 def same_value(first: str, second: str) -> bool:
@@ -58,21 +86,3 @@ def canonical(answer: str) -> str:
     return re.sub(
         r"\.[0-9]+", lambda decimals: decimals[0].rstrip("0").rstrip("."), re.sub(r"^(\D?)\.", r"\g<1>0.", answer)
     )
-
-
-def _plain(text: str) -> str:
-    """Without what would part a number from its sign or its digits: `-$5`, and LaTeX's `1{,}000` and `\\frac`."""
-    text = re.sub(r"(?<=[-−])\\?[$€£¥]", "", re.sub(r"\{,\}|,\\!", ",", text))
-    return re.sub(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}", r"\1/\2", text)
-
-
-def quantities(text: str) -> list[Number]:
-    """The numbers of `text`, with a fraction such as `3/4` as one."""
-    found: list[Number] = []
-    for number in find_numbers(text):
-        bar = _DENOMINATOR.match(text, found[-1].end) if found and "/" not in found[-1].text else None
-        if bar and bar.end() == number.start:
-            above = found.pop()
-            number = Number(f"{above.text}/{number.text}", above.start, number.end)
-        found.append(number)
-    return found

@@ -10,6 +10,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from numvalue.eval import answers
+from numvalue.eval.notation import quantities
 
 #: By name: the title, and whether more is better.
 NUMERIC = {"rmse": ("RMSE", False), "mae": ("MAE", False), "r2": ("R²", True), "spearman": ("Rank correlation", True)}
@@ -32,7 +33,7 @@ def numeric_metrics(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]
 
 def true_value(completion: str) -> float | None:
     """That of a completion with a final answer, or with one number. None for any other."""
-    found = answers.quantities(answers.reference(completion) or completion)
+    found = quantities(answers.reference(completion) or completion)
     return _value(found[0].text) if len(found) == 1 else None
 
 
@@ -45,7 +46,7 @@ def paired_values(predictions: Iterable[Mapping[str, Any]]) -> tuple[np.ndarray,
     for each in predictions:
         if (true := true_value(each["completion"])) is None:
             return None
-        found = answers.quantities(each["prediction"])
+        found = quantities(each["prediction"])
         pairs.append((true, _value(found[0].text) if found else None))
     true_values, written = np.array(pairs, float).T
     lacking = np.isnan(written)

@@ -86,3 +86,64 @@ def test_every_gsm8k_solution_is_right_and_a_changed_one_wrong(reference_data, n
         texts = [f"{example.completion}\n\nSo 3 + 4 = 7", f"It is ${value:,.2f}.", f"{working}#### {value + 1}"]
 
         assert [score(example, text)[1].exact_match for text in texts] == [1, 1, 0], line
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        (r"\boxed{3\frac{1}{4}}", "3.25"),
+        ("#### 3 1/4", "3.25"),
+        ("#### -3¼", "-3.25"),
+        (r"\boxed{-\dfrac12}", "-0.5"),
+        ("#### 12,50,000", "1250000"),
+        ("#### \u20135", "-5"),
+        (r"\boxed{7\,200}", "7200"),
+        ("#### 7\u202f200", "7200"),
+        ("It is 2.5 million.", "2500000"),
+        (r"\boxed{2} no, \boxed{3}", "3"),
+        ("The answer is 2. No, the answer is 3.", "3"),
+        ("<think>answer is 2</think> 3", "3"),
+        (r"so \boxed{2}</think> It is 3", "3"),
+        ("#### 2 + 3 = 5", "5"),
+        (r"\boxed{3^4 = 81}", "81"),
+        (r"\boxed{45^\circ}", "45"),
+        (r"\boxed{12 \text{ cm}^2}", "12"),
+        (r"\boxed{\$5.50 \text{ a day}}", "5.5"),
+        ("The area is 12 m^2", "12"),
+        ("#### 60 km/h", "60"),
+        ("#### 20°C", "20"),
+        ("#### 3-4 days", "3"),
+        ("It takes 3\u20134 days", "4"),
+        ("So the total is **18**.", "18"),
+        ("She makes 9 * 2 = $<<9*2=18>>18", "18"),
+    ],
+)
+def test_a_quantity_is_read_whole_in_any_notation(text, answer):
+    assert scored(text, answer)[1].exact_match
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r"\boxed{3\sqrt{2}}",
+        r"\boxed{\sqrt{3}}",
+        r"\boxed{3^{4}}",
+        r"\boxed{3\pi}",
+        r"\boxed{\frac{\pi}{3}}",
+        r"\boxed{3 + x}",
+        r"\boxed{3!}",
+        r"\boxed{(3, 4)}",
+        r"\boxed{3 \times 10^5}",
+        r"3, so \boxed{yes}",
+        r"\boxed{3",
+        "#### 3²",
+        "#### 3 * 4",
+        "#### 3,14",
+        "#### 3:30",
+        "It is 2^3",
+        "It is 2 + 3",
+        "<think>the answer is 3",
+    ],
+)
+def test_a_piece_of_an_expression_is_no_answer(text):
+    assert scored(text, "3")[0] == ""
