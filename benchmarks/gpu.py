@@ -1,9 +1,10 @@
 """The checks that need a GPU. Without one, or with --toy, they run at toy size. Nothing is downloaded.
 
-    python benchmarks/gpu.py checks processes speed
+    python benchmarks/gpu.py checks libraries processes speed
     python benchmarks/gpu.py paper --out runs/paper    # again and again, until it prints all scores
 
 checks     the fast paths against the plain ones, in bf16, with SDPA and with torch.compile
+libraries  what cuDNN, flash attention and compiled decoding do otherwise, the waits for the device, and a table
 processes  a short run with DDP and with FSDP against one process
 speed      step time, peak memory and decoding against the bare backbone, at 0.1 and 1.1 billion parameters
 paper      nupa-paper against plain tokens and against place attention, for at most --minutes at a time
@@ -21,6 +22,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import gpu_libraries
 import torch
 from safetensors.torch import load_file
 from speed import COLUMNS, ENCODERS, compare
@@ -123,6 +125,10 @@ def checks(options):
     return all(passed)
 
 
+def libraries(options):
+    return gpu_libraries.run(TOY if options.toy else SMALL, DEVICE)
+
+
 def train_command(recipe, out, settings, launcher=()):
     sets = [word for setting in settings for word in ("--set", setting)]
     return [sys.executable, *launcher, "-m", "numvalue", "train", recipe, "--out", str(out), "--resume", *sets]
@@ -194,7 +200,7 @@ def paper(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (checks, processes, speed, paper)}
+    parts = {part.__name__: part for part in (checks, libraries, processes, speed, paper)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--toy", action="store_true", default=DEVICE == "cpu")

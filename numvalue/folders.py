@@ -1,5 +1,6 @@
 """Output folders. One that is in use is never written to, and a file appears whole or not at all."""
 
+import errno
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any, TextIO
 from numvalue.errors import NumValueError, check_version
 
 PARTIAL = ".partial-"  #: starts the name of what is being written or deleted. Only a kill leaves one behind.
+_FULL_DISK = (*map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)), "file write failed", "unexpected pos ")
 
 
 def unused(folder: str | os.PathLike[str], remedy: str = "Choose another --out.") -> Path:
@@ -31,7 +33,7 @@ def in_use(folder: Path) -> bool:
 def next_free(folder: Path) -> Path:
     """`folder`, or else the first of `folder-2`, `folder-3`, ... that does not exist."""
     names = (folder.with_name(f"{folder.name}-{number}") if number > 1 else folder for number in count(1))
-    return next(name for name in names if not name.exists())
+    return next(name for name in names if not os.path.lexists(name))
 
 
 @contextmanager
@@ -50,7 +52,7 @@ def reserved(folder: Path) -> Iterator[None]:
                 fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise NumValueError(
-                    f"Another process is still training in {folder}. End it first, or choose another --out."
+                    f"Another process is still writing to {folder}. End it first, or choose another --out."
                 ) from None
         yield
     finally:
@@ -59,20 +61,60 @@ def reserved(folder: Path) -> Iterator[None]:
         os.close(handle)
 
 
-def partial_path(path: Path) -> Path:
-    return path.with_name(PARTIAL + path.name)
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """`reserved`, for a folder that must be unused: another process may have filled it since that was checked."""
+    with reserved(folder):
+        unused(folder)
+        yield
+
+
+def new_folder(folder: Path) -> Path:
+    """Make the `next_free` one. No other process gets the same."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        with suppress(FileExistsError):
+            (made := next_free(folder)).mkdir()
+            return made
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[TextIO]:
-    """A text file that takes the place of `path` once it is whole."""
+def naming_full_disk(folder: Path, remedy: str) -> Iterator[None]:
+    """Each library has its own error for a full disk. torch's does not even say so."""
+    try:
+        yield
+    except NumValueError:
+        raise
+    except Exception as error:
+        if not any(sign in str(error) for sign in _FULL_DISK):
+            raise
+        place = getattr(error, "filename", None) or folder
+        raise NumValueError(
+            f"The disk that holds {place} is full, or past its quota. Free some space. {remedy}"
+        ) from error
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f"{PARTIAL}{os.getpid()}-{path.name}")
+
+
+@contextmanager
+def drafted(path: Path, *, new: bool = False) -> Iterator[Path]:
+    """A file's draft, which takes the place of `path` once it is whole. A `new` one replaces no other writer's."""
     draft = partial_path(path)
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            yield file
+        yield draft
+        if new and path.exists():
+            raise NumValueError(f"{path} was written by another process meanwhile, and is kept. Choose another name.")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path, *, new: bool = False) -> Iterator[TextIO]:
+    with drafted(path, new=new) as draft, draft.open("w", encoding="utf-8") as file:
+        yield file
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -13,6 +13,7 @@ from numvalue.errors import NumValueError, shorten
 
 GRAMMAR_VERSION = 1
 NUM_TOKEN = "<num>"
+NO_NUM = "<nonum>"  #: in a text, says that the number after it is a label, as in `Option <nonum>3`. It is no token
 
 DIGITS = "0123456789"
 MINUS_SIGNS = "-−"

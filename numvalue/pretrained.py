@@ -1,5 +1,6 @@
 """`from_pretrained`, with no remote code unless it is asked for, one message for each failure, and a model's origin."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,11 +11,12 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
-from numvalue.errors import NumValueError
+from numvalue.errors import NumValueError, explaining
 from numvalue.migrations import OLD_PLACES_KEYS, is_old_places, upgraded_config
 from numvalue.modeling.model import NumValueForCausalLM
+from numvalue.tokenization.tokenizer import guard_added_tokens
 
 Source = str | os.PathLike[str]
 
@@ -30,6 +32,7 @@ class Origin:
 
     def __init__(self, revision: str | None = None, tokenizer: Any = None) -> None:
         self.revision, self.tokenizer = revision, tokenizer
+        self.subfolder: str | None = None
         self.sample: dict[str, list[float]] = {}  #: of its weights, as they were then
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -72,6 +75,9 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
 def load_model(source: Source, **options: Any) -> PreTrainedModel:
     with loading("model", source):
         config_file = find_file(source, CONFIG_NAME, **options)
+        if path := find_file(source, GENERATION_CONFIG_NAME, **options):  # transformers would pass over a damaged one
+            with explaining(f"{path} is damaged:", "Restore it, or delete it to get the defaults.", ValueError):
+                json.loads(path.read_bytes())
         if old := is_old_places(config_file):
             config = options.pop("config", None) or load_config(source, **options)
             config.update({name: options.pop(name) for name in vars(config).keys() & options.keys() - {"dtype"}})
@@ -80,6 +86,7 @@ def load_model(source: Source, **options: Any) -> PreTrainedModel:
         model: PreTrainedModel = cls.from_pretrained(source, **{"trust_remote_code": False, **options})
     if old:
         model._weight_conversions = None  # or else save_pretrained would bring the old keys back
+    origin(model).subfolder = options.get("subfolder") or None
     if not Path(source).is_dir():  # the hub's cache names each folder after its commit
         commits = [each.name for each in config_file.parents if each.parent.name == "snapshots"] if config_file else []
         origin(model).revision = commits[0] if commits else options.get("revision")
@@ -94,9 +101,18 @@ def load_config(source: Source, **options: Any) -> PreTrainedConfig:
 
 def load_tokenizer(source: Source, *, alone: bool = False, **options: Any) -> PreTrainedTokenizerBase:
     """`alone` where no model's config lies beside it. Offline, transformers would fail to look for one."""
-    trust, config = options.get("trust_remote_code", False), PreTrainedConfig() if alone else None
+    trust = options.get("trust_remote_code", False)
     with loading("tokenizer", source):
-        return AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=trust, **hub_options(options))
+        # By the model's type, transformers may pick another class than the saved one, which then rebuilds the
+        # vocabulary. That mends old files on the hub, but one with a "backend" was saved by transformers 5 as it ran.
+        settings = find_file(source, "tokenizer_config.json", **options)
+        exact = settings is not None and "backend" in json.loads(settings.read_bytes())
+        config = PreTrainedConfig() if alone or exact else None
+        tokenizer = AutoTokenizer.from_pretrained(
+            source, config=config, trust_remote_code=trust, **hub_options(options)
+        )
+    guard_added_tokens(tokenizer)
+    return tokenizer
 
 
 def find_file(source: Source, name: str, **options: Any) -> Path | None:
@@ -142,14 +158,13 @@ def loading(what: str, source: Source) -> Iterator[None]:
             raise
         raise NumValueError(f"Cannot load a {what} from {source}: {problem}.") from error
     except (OSError, ValueError, SafetensorError) as error:
-        folder = Path(source)
+        folder, cause = Path(source), " ".join(str(error).split())
         if not folder.is_dir():
-            problem = "there is no such folder, and no such model could be fetched from the hub. Check the name"
+            problem = f"there is no such folder, and loading it from the hub failed. transformers says: {cause}"
         elif (folder / REGRESSOR_FILE).exists():
             problem = "it holds a table's models. Use numvalue predict, or NumValueRegressor.load"
         elif what == "model" and (folder / "recipe.yaml").exists() and not has_model(folder):
             problem = f"its training has not finished. Go on with: numvalue train --out {source} --resume"
         else:
-            cause = " ".join(str(error).split())
             problem = f"it is missing or damaged, so save it again with save_pretrained. transformers says: {cause}"
         raise NumValueError(f"Cannot load a {what} from {source}: {problem.rstrip('.')}.") from error

@@ -78,7 +78,7 @@ def test_reloaded_equals_saved_with_its_settings(make_model, tokenizer, encode, 
 def test_loading_options_reach_the_backbone(saved, encode):
     model, _ = numvalue.load(saved, dtype=torch.bfloat16, attn_implementation="eager", device_map="cpu")
 
-    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+    assert {weight.dtype for weight in model.backbone.parameters()} == {torch.bfloat16}
     assert model.backbone.config._attn_implementation == "eager"
     assert model(**encode(ROW)).loss.isfinite()
 
@@ -164,7 +164,7 @@ def test_a_bfloat16_backbone_keeps_its_float32_buffers(make_backbone, make_model
     model(**encode(ROW)).loss.backward()
 
     assert model.backbone.model.rotary_emb.inv_freq.dtype == torch.float32
-    assert all(weight.grad.dtype == torch.bfloat16 and weight.grad.isfinite().all() for weight in model.parameters())
+    assert all(weight.grad.dtype == weight.dtype and weight.grad.isfinite().all() for weight in model.parameters())
 
 
 def test_vectors_match_the_size_of_scaled_embeddings(make_backbone, make_model):

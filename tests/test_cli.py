@@ -47,7 +47,7 @@ def test_eval_reads_a_file_with_the_runs_column_names_or_the_usual_ones(cli, tmp
     assert "over 2 items" in cli("eval", "run", "--data", "own.csv").out
     assert "over 1 items" in cli("eval", "run", "--data", "usual.csv").out
     assert "over 1 items" in cli("eval", "run", "--data", "other.csv", "--prompt-column", "x").out
-    assert "columns 'q' and 'a'" in cli("eval", "run", "--data", "other.csv", status=2).err
+    assert "no header names the column 'q'" in cli("eval", "run", "--data", "other.csv", status=2).err
 
 
 def test_a_plugin_brings_its_encoder_to_each_command(cli, tmp_path, run_python):

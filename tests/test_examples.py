@@ -40,7 +40,7 @@ def test_an_example_trains_and_saves_a_model(script, printed, make_backbone, tmp
 
 
 def test_the_gpu_checks_pass_at_toy_size():
-    command = [sys.executable, ROOT / "benchmarks/gpu.py", "checks", "speed", "--toy", "--backend", "eager"]
+    command = [sys.executable, ROOT / "benchmarks/gpu.py", "checks", "libraries", "speed", "--toy", "--backend=eager"]
 
     done = subprocess.run(command, capture_output=True, text=True)
 

@@ -10,12 +10,13 @@ import numvalue
 ROOT = Path(numvalue.__file__).parent
 #: A file imports only from its own room and from those before it.
 ROOMS = """
-    errors console folders numerals memorisation processes losses tokenization data modeling baselines migrations
-    pretrained attach lora loading inference eval training tabular inspection studies integrations __init__ cli __main__
+    errors console devices folders numerals memorisation processes losses tokenization data modeling baselines
+    migrations pretrained attach lora loading inference eval training tabular inspection studies integrations
+    __init__ cli __main__
 """.split()  # noqa: SIM905
 MODELING = """
     compat wrapper outputs place_options configuration card guards places marks values layout encoders embedding tops
-    quantiles heads mixture bias place_attention shortening feed backbone prefix generation model start warmup
+    quantiles heads mixture bias place_attention shortening feed backbone prefix stopping generation model start warmup
 """.split()  # noqa: SIM905
 
 
@@ -81,7 +82,7 @@ def test_the_losses_need_nothing_else_of_ours():
     graph = import_graph(ROOT)
 
     rooms = {other.split(".")[1] for file in graph if file.startswith("numvalue.losses.") for other in graph[file]}
-    assert rooms == {"losses", "errors"}
+    assert rooms == {"losses", "errors", "devices"}
 
 
 def test_the_reference_page_lists_every_public_name():

@@ -407,3 +407,45 @@ def test_an_adapter_over_changed_weights_is_warned_of_before_training(trained, c
     adapt(trained.merge_and_unload())
 
     assert "no longer those" in caplog.text
+
+
+def test_a_disabled_adapter_gives_the_same_after_loading(trained, batch, tmp_path):
+    def disabled(model):
+        with model.disable_adapter():
+            return logits(model, batch)
+
+    torch.testing.assert_close(disabled(numvalue.load(tmp_path / "adapter")[0]), disabled(trained))
+    (tmp_path / "adapter/numvalue_start.safetensors").unlink()  # an adapter may lack it
+    torch.testing.assert_close(*(disabled(numvalue.load(tmp_path / "adapter")[0]) for _ in range(2)))
+
+
+def test_an_adapter_remembers_its_backbones_subfolder(save_backbone, batch, tmp_path):
+    save_backbone()
+    model = fit(adapt(numvalue.attach(tmp_path, subfolder="base", encoder_size=16)[0]), batch)
+    model.save_pretrained(tmp_path / "adapter")
+
+    torch.testing.assert_close(logits(numvalue.load(tmp_path / "adapter")[0], batch), logits(model, batch))
+
+
+@pytest.mark.parametrize(
+    ("tied", "early", "layer"), [(True, True, "embed_tokens"), (False, False, "lm_head"), (True, False, None)]
+)
+def test_a_users_own_tokens_are_learned_saved_and_merged(save_backbone, tmp_path, tied, early, layer):
+    pair = numvalue.load(save_backbone(tie_word_embeddings=tied))
+    model, tokenizer = pair if early else numvalue.attach(*pair, encoder_size=16)
+    tokenizer.add_tokens(["<up>", "<down>"])
+    model.resize_token_embeddings(len(tokenizer))
+    model, tokenizer = numvalue.attach(model, tokenizer, encoder_size=16) if early else (model, tokenizer)
+    own = tokenizer.convert_tokens_to_ids(["<up>", "<down>"])
+    ids = tokenizer(["rise:<up> 1", "fall:<down> 2"], return_tensors="pt")["input_ids"]
+    batch = {"input_ids": ids, "labels": ids.where(torch.arange(ids.shape[1]) >= 5, -100)}
+
+    model = fit(adapt(model, trainable_token_indices={layer: own} if layer else own), batch, steps=60, enough=0.05)
+    model.save_pretrained(tmp_path / "adapter")
+    loaded, expected = numvalue.load(tmp_path / "adapter")[0], logits(model, batch)
+
+    assert expected[:, 4].argmax(1).tolist() == own
+    torch.testing.assert_close(logits(loaded, batch), expected)
+    loaded.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = numvalue.NumValueForCausalLM.from_pretrained(tmp_path / "merged")
+    torch.testing.assert_close(logits(merged, batch), expected, atol=1e-4, rtol=1e-4)

@@ -139,3 +139,36 @@ def test_a_number_longer_than_the_window_and_the_encoder_is_still_scored(make_mo
 def test_bad_windows_are_refused(make_model, tokenizer, text, options, message):
     with pytest.raises(NumValueError, match=message):
         numvalue.perplexity(make_model(), tokenizer, text, **options)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_unequal_prompts_get_no_more_logits_or_padding_than_they_need(
+    make_model, make_backbone, base_tokenizer, tokenizer, plain
+):
+    model, tokenizer = (make_backbone(), base_tokenizer) if plain else (make_model(), tokenizer)
+    logits, tokens = [], []
+    model.get_output_embeddings().register_forward_hook(lambda _, args, out: logits.append(out.shape[:2].numel()))
+    model.get_input_embeddings().register_forward_hook(lambda _, args, out: tokens.append(out.shape[:2].numel()))
+
+    numvalue.score(model, tokenizer, ["x" * size for size in (240, 235, 230, 20, 10)], ["yz"] * 5)
+
+    assert (sum(logits), sum(tokens)) == (5 * 2, 3 * 242 + 2 * 22)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"no_repeat_ngram_size": 1},
+        {"return_dict_in_generate": True, "output_scores": True},
+        {"do_sample": True, "num_return_sequences": 2, "min_new_tokens": 9},
+        {"suppress_tokens": list(range(2, 250)), "stop_strings": ["a"]},
+        {"forced_eos_token_id": 7, "max_time": 1e-9, "prompt_lookup_num_tokens": 2},
+    ],
+)
+def test_a_checkpoints_generation_settings_do_not_change_greedy_answers(make_model, tokenizer, stored):
+    model = make_model()
+    expected = numvalue.complete(model, tokenizer, ["12 + 7 =", "it"], max_new_tokens=24)
+    model.generation_config.update(**stored)
+
+    assert numvalue.complete(model, tokenizer, ["12 + 7 =", "it"], max_new_tokens=24) == expected
+    assert stored.items() <= vars(model.generation_config).items()

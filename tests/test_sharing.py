@@ -197,3 +197,14 @@ def test_a_push_that_fails_loses_nothing(hub, tiny_recipe, monkeypatch):
     numvalue.train(out="run", resume=True)
 
     assert (hub.folder("mock/run") / "model.safetensors").read_bytes() == Path("run/model.safetensors").read_bytes()
+
+
+def test_the_hubs_own_reason_is_kept(monkeypatch):
+    def gated(*args, **kwargs):
+        raise OSError("You are trying to access a gated repo.")
+
+    monkeypatch.setattr("numvalue.pretrained.cached_file", gated)
+    monkeypatch.setattr("numvalue.pretrained.AutoModelForCausalLM.from_pretrained", gated)
+
+    with pytest.raises(numvalue.NumValueError, match="gated repo"):
+        numvalue.load("someone/model")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from numvalue.baselines.base import Part, Rival, Text, replace_in_numbers
+from numvalue.devices import refuse_mps
 from numvalue.numerals import find_numbers
 
 NUM = "[NUM]"
@@ -104,6 +105,7 @@ def numbers_of(text: str) -> list[str]:
 
 def to_floats(codes: Tensor) -> Tensor:
     """(N, 16) to (N,) float64."""
+    refuse_mps(codes.device, "This rival")
     return (codes << _shifts(codes)).sum(1).view(torch.float64)
 
 

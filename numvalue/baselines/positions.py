@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from numvalue.baselines.base import Part, Rival, Text
 from numvalue.baselines.reversal import Reversed
+from numvalue.devices import to_host
 from numvalue.modeling.places import PLACE_COUNT, digit_places
 from numvalue.modeling.values import spell
 from numvalue.numerals import BARE_NUMBER
@@ -66,7 +67,8 @@ class PlacesPart(_Table):
 
     def forward(self, text: Text, embedding: nn.Module) -> Tensor:
         """Only the prompt is read: a digit's place tells how many digits are still to come."""
-        spelled, token_of_byte = spell(text.ids, text.given, self.spellings)
+        ids, given = to_host([text.ids, text.given])
+        spelled, token_of_byte = spell(ids, given, self.spellings)
         found = digit_places(spelled, list(BARE_NUMBER.finditer(spelled)), token_of_byte)
         tokens, _, places = torch.from_numpy(found).to(text.ids.device)
         vectors = self.table(places)

@@ -1,6 +1,7 @@
 """The command line: one file a command, which parses, calls and prints."""
 
 import logging
+from pathlib import Path
 
 import transformers
 import typer
@@ -11,6 +12,7 @@ from numvalue.cli.shared import stop
 from numvalue.cli.tuning import tune_process
 from numvalue.console import stderr
 from numvalue.errors import NumValueError
+from numvalue.folders import naming_full_disk
 
 app = typer.Typer(
     help="Value-aware numbers for causal language models.",
@@ -48,7 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
     if not processes.is_main():
         transformers.logging.set_verbosity_error()
     try:
-        app(arguments, prog_name="numvalue")
+        with naming_full_disk(Path.cwd(), "Then run this command again."):
+            app(arguments, prog_name="numvalue")
     except NumValueError as error:
         stop(f"Error: {error}", 2)
     except OSError as error:

@@ -1,7 +1,7 @@
 """`numvalue eval`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +12,7 @@ from numvalue.cli.shared import AsJson, Plugins, Source, print_results
 from numvalue.cli.tables import print_scores
 from numvalue.console import stderr
 from numvalue.errors import NumValueError
-from numvalue.folders import next_free, unused
+from numvalue.folders import new_folder, unused
 from numvalue.pretrained import REGRESSOR_FILE
 
 _OWN = "By default the run's own, or else"
@@ -49,22 +49,26 @@ def command(
         return print_scores(score_file(Path(run), data), as_json)
     processes.join()
     default = Path(run if Path(run).is_dir() else "runs", "eval")
-    folder = processes.on_main(lambda: unused(out) if out else next_free(default))
     with processes.together():
+        if out:
+            unused(out)
         columns = {"prompt_column": prompt_column, "completion_column": completion_column}
         examples, model, tokenizer = load_with_examples(run, data, chat, **columns)
-    results = numvalue.evaluate(
-        model,
-        tokenizer,
-        examples,
-        tasks=tasks,
-        min_length=min_length,
-        max_length=max_length,
-        per_length=per_length,
-        batch_size=batch_size,
-        out=folder,
-        sharded=True,
-    )
+    folder = out or processes.on_main(lambda: new_folder(default))
+    chosen: dict[str, Any] = {
+        "tasks": tasks,
+        "min_length": min_length,
+        "max_length": max_length,
+        "per_length": per_length,
+    }
+    try:
+        results = numvalue.evaluate(
+            model, tokenizer, examples, **chosen, batch_size=batch_size, out=folder, sharded=True
+        )
+    except NumValueError:
+        if not out and processes.is_main():
+            folder.rmdir()
+        raise
     if processes.is_main():
         print_results(results, as_json)
         stderr.print(f"Scored {results['items']} of {results['items_offered']} items. The predictions are in {folder}")

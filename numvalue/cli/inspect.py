@@ -9,7 +9,7 @@ from numvalue.cli.examples import load_with_examples
 from numvalue.cli.shared import Plugins, Source, one_process
 from numvalue.console import stderr
 from numvalue.eval.selection import select
-from numvalue.folders import unused
+from numvalue.folders import claimed, unused
 
 
 def command(
@@ -30,8 +30,9 @@ def command(
     unused(out)
     examples, model, tokenizer = load_with_examples(run, data)
     examples = select(examples, tasks, None, None, per_length)
-    out.mkdir(parents=True, exist_ok=True)
-    for path, reason in pictures.draw(measures.measure(model, tokenizer, examples, batch_size), out).items():
+    with claimed(out):
+        drawn = pictures.draw(measures.measure(model, tokenizer, examples, batch_size), out)
+    for path, reason in drawn.items():
         if reason:
             stderr.print(f"No {path.name}: {reason}.")
         else:

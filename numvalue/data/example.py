@@ -1,16 +1,19 @@
 """One prompt with its completion, as plain text or as a conversation."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from numvalue.errors import NumValueError, shorten, suggest
+from numvalue.numerals import NO_NUM
 
 Messages = Sequence[Mapping[str, Any]]
 ASSISTANT = "assistant"
 _ROLES = ("system", "developer", "user", ASSISTANT, "tool")
 # A template would write these into the text, or they say what to train on.
 _UNREAD = ("tool_calls", "function_call", "reasoning_content", "thinking", "weight")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Turn(NamedTuple):
@@ -43,6 +46,12 @@ class Example:
                 f"A {name} must be a string, not of type {type(getattr(self, name)).__name__}. "
                 "Write a number as text, such as '1.50', which keeps its spelling."
             )
+        for text in (self.prompt, self.completion, self.task, *(turn.content for turn in self.turns)):
+            if isinstance(text, str) and not text.isascii() and (half := _SURROGATE.search(text)):
+                raise NumValueError(
+                    f"{self.origin or 'An example'}: {half[0]!a} is half of a character, as a cut emoji leaves one. "
+                    "Remove it, or restore the other half."
+                )
 
     @classmethod
     def from_messages(
@@ -86,6 +95,17 @@ def as_chat(example: Example) -> Example:
         return example
     prompt = example.prompt.rstrip(" ")
     return replace(example, prompt=prompt, completion=example.completion.lstrip(" "), turns=(Turn("user", prompt),))
+
+
+def unmarked(example: Example) -> Example:
+    """As its text reads, without the marks of labels."""
+    prompt, completion = (text.replace(NO_NUM, "") for text in (example.prompt, example.completion))
+    turns = tuple(Turn(role, content.replace(NO_NUM, "")) for role, content in example.turns)
+    return replace(example, prompt=prompt, completion=completion, turns=turns)
+
+
+def is_marked(example: Example) -> bool:
+    return NO_NUM in example.completion or any(NO_NUM in text for text in context_of(example))
 
 
 def context_of(example: Example) -> list[str]:

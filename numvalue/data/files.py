@@ -2,21 +2,26 @@
 
 import json
 import os
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from numvalue.data.commas import warn_of_decimal_commas, warn_of_examples
 from numvalue.data.example import ASSISTANT, Example, paired
 from numvalue.data.nupa.official import from_layout
 from numvalue.data.nupa.tasks import TASKS
+from numvalue.data.records import SeveralValues, json_lines, listed, parse_json
 from numvalue.data.tables import MissingColumn, column_key, open_table
+from numvalue.data.text import read_text
 from numvalue.errors import NumValueError, shorten
 
-Records = Iterator[tuple[str, Any]]  # each with its place in the file
+_NO_CELL = object()  # past the end of a short row
+_CELL_ERROR = re.compile(r"\s*(#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!)|Err:5[0-9]{2})\s*")
 _USUAL = ("prompt", "completion")
 _KNOWN = (_USUAL, ("messages",), ("question", "answer"))  # tried in turn, unless other names are asked for
 _OTHER_NAMES = "If yours have other names, set prompt_column and completion_column."
@@ -25,27 +30,26 @@ _OTHER_NAMES = "If yours have other names, set prompt_column and completion_colu
 def read(
     path: str | os.PathLike[str], *, prompt_column: str = "prompt", completion_column: str = "completion"
 ) -> list[Example]:
-    """Every example of a `.jsonl`, `.csv`, `.tsv` or `.json` file.
+    """Every example of a `.jsonl`, `.json`, `.csv`, `.tsv` or `.txt` file. The last three hold a table.
 
-    A `.json` file has the official NUPA layout, or is a list of records. A record may also have a `task`
-    and, with a NUPA task, a `length`. In place of the usual two columns it may have `messages`, or `question` and
-    `answer`.
+    A `.json` file has the official NUPA layout, or records. A record may also have a `task` and, with a NUPA task, a
+    `length`. In place of the usual two columns it may have `messages`, or `question` and `answer`.
     """
-    path = Path(path)
-    columns = (prompt_column, completion_column)
-    suffix = path.suffix.lower()
-    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
-        raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
-    if suffix != ".json":
-        records = _table(path, columns) if suffix in (".csv", ".tsv") else _lines(path)
-        examples = [_example(record, origin, columns) for origin, record in records]
-    elif isinstance(content := _parse(read_text(path), path, 1), dict):
-        examples = list(from_layout(content, path))
+    path, columns, delimiter = Path(path), (prompt_column, completion_column), ""
+    choices = _KNOWN if columns == _USUAL else (columns,)
+    if (suffix := path.suffix.lower()) in (".csv", ".tsv", ".txt"):
+        with open_table(path, choices, _OTHER_NAMES) as (header, delimiter, rows):
+            examples = [_example(_record(header, row), origin, columns) for origin, row in rows]
+    elif suffix in (".jsonl", ".ndjson"):
+        examples = [_example(record, origin, columns) for origin, record in json_lines(path)]
+    elif suffix == ".json":
+        examples = _from_json(path, columns, [name for names in choices for name in names])
     else:
-        listed = content if isinstance(content, list) else [content]
-        examples = [_example(each, f"{path}, record {number}", columns) for number, each in enumerate(listed, 1)]
+        raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
     if not examples:
         raise NumValueError(f"{path} holds no examples. Add rows with a {columns[0]!r} and a {columns[1]!r}.")
+    warn_of_decimal_commas(examples, semicolons=delimiter == ";")
+    warn_of_examples(examples)
     return examples
 
 
@@ -68,49 +72,21 @@ def read_table(path: str | os.PathLike[str], columns: Sequence[str]) -> pd.DataF
     return pd.DataFrame(list(cells.values()), index=list(cells), columns=header)
 
 
-def read_text(path: Path) -> str:
+def _from_json(path: Path, columns: tuple[str, str], names: list[str]) -> list[Example]:
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise NumValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise NumValueError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        content = parse_json(read_text(path), path)
+    except SeveralValues:
+        return [_example(record, origin, columns) for origin, record in json_lines(path)]
+    if (records := listed(content, names, path)) is not None:
+        return [_example(each, f"{path}, record {number}", columns) for number, each in enumerate(records, 1)]
+    cells = (each for task in content.values() for each in (task.values() if isinstance(task, dict) else [task]))
+    if TASKS.keys() & content.keys() or all(isinstance(each, list) for each in cells):
+        return list(from_layout(content, path))
+    return [_example(content, str(path), columns)]  # which names the columns that it lacks
 
 
-def _parse(text: str, path: Path, line: int) -> Any:
-    """JSON that starts on `line` of its file, with numbers left as they are spelled."""
-
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        record = dict(pairs)
-        if len(record) < len(pairs):
-            key = Counter(key for key, _ in pairs).most_common(1)[0][0]
-            raise NumValueError(f"{path}, from line {line}: the key {shorten(key)} stands twice. Keep one.")
-        return record
-
-    try:
-        return json.loads(text, parse_float=str, parse_int=str, object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        raise NumValueError(
-            f"{path}, line {line + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg}). Mend the "
-            "line. A .jsonl file has one whole object on each line, and a .json file has one value in all."
-        ) from None
-
-
-def _lines(path: Path) -> Records:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield f"{path}, line {number}", _parse(line.removesuffix("\n"), path, number)
-    except (OSError, UnicodeDecodeError):
-        read_text(path)  # which names the fault and its line
-        raise
-
-
-def _table(path: Path, columns: tuple[str, str]) -> Records:
-    with open_table(path, _KNOWN if columns == _USUAL else (columns,), _OTHER_NAMES) as (header, _, rows):
-        yield from ((origin, dict(zip(header, row, strict=False))) for origin, row in rows)
+def _record(header: list[str], row: list[str]) -> dict[str, Any]:
+    return dict(zip(header, chain(row, repeat(_NO_CELL)), strict=False))
 
 
 def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
@@ -124,15 +100,22 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
     for column in names:
         if column_key(column) not in fields:
             raise MissingColumn(
-                f"{origin}: there is no {column!r}, only {', '.join(map(repr, record))}. {_OTHER_NAMES}"
+                f"{origin}: there is no {column!r}, only {', '.join(map(shorten, list(record)[:20]))}. {_OTHER_NAMES}"
             )
         value = record.get(column, fields[column_key(column)])
+        if value is _NO_CELL:
+            raise NumValueError(f"{origin}: the row ends before its {column!r}. Fill that in, or remove the row.")
+        if isinstance(value, str) and _CELL_ERROR.fullmatch(value):
+            raise NumValueError(
+                f"{origin}: {column!r} is {value.strip()}, the error of a spreadsheet's formula. "
+                "Mend that cell, or remove the row."
+            )
         if names == ("messages",) and isinstance(value, str):  # a table's cell
-            with suppress(json.JSONDecodeError):
+            with suppress(json.JSONDecodeError, RecursionError):
                 value = json.loads(value, parse_float=str, parse_int=str)
         is_chat = isinstance(value, list) and value and (isinstance(texts[0], list) if texts else True)
         if not (is_chat or (isinstance(value, str) and value.strip())):
-            found = shorten(json.dumps(value))
+            found = "empty" if isinstance(value, str) else shorten(json.dumps(value))
             raise NumValueError(f"{origin}: {column!r} is {found}. Give it a text or a number, or remove the row.")
         texts.append(value)
     task, length = fields.get("task"), str(fields.get("length")).strip()
@@ -141,7 +124,7 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
         raise NumValueError(f"{origin}: the NUPA task {task} needs a 'length' that is a whole number.")
     details: dict[str, Any] = {"task": task, "length": int(length) if task in TASKS else None, "origin": origin}
     example = paired(*texts, **details) if len(texts) == 2 else Example.from_messages(texts[0], **details)
-    if example.turns and fields.get("tools"):
+    if example.turns and fields.get("tools") not in (_NO_CELL, None, "", []):
         raise NumValueError(f"{origin} has tools, but numvalue reads only the messages. Describe them in a turn.")
     for number, (role, content) in enumerate([*example.turns, (ASSISTANT, example.completion)], 1):
         if role != "system" and not content.strip():

@@ -10,9 +10,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
 import pandas as pd
 
+from numvalue.data.text import open_text
 from numvalue.errors import NumValueError, shorten
 from numvalue.folders import writing
 
@@ -20,7 +20,6 @@ logger = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[str, list[str]]]  # each with its place in the file
 _DELIMITERS = ",;\t|"
-_ENCODINGS, _SAMPLE = ["utf_8", "utf_16", "cp1252"], 1 << 22
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _SIGNED = re.compile(r"\s*[-+](?:[0-9.,]+(?:[eE][-+]?[0-9]+)?%?|inf)?\s*")
 
@@ -50,7 +49,7 @@ def write_table(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """A new CSV file, without the index, in which every text stays text when a spreadsheet opens it."""
     if Path(path).exists():
         raise NumValueError(f"{path} exists, and was not changed. Choose another name.")
-    with writing(Path(path)) as file:
+    with writing(Path(path), new=True) as file:
         cells = table.astype(object).where(table.notna(), None).map(csv_cell)
         cells.to_csv(file, index=False, header=list(map(csv_cell, table.columns)), lineterminator="\n")
 
@@ -65,24 +64,23 @@ def open_table(path: Path, choices: Sequence[Sequence[str]], remedy: str, *, qui
 
     Unless `quiet`, a line that is not read as data is reported.
     """
-    try:
-        with path.open("rb") as raw:
-            sample = raw.read(_SAMPLE) + raw.readline()
-        sample = sample if len(sample) <= _SAMPLE else sample[: len(sample) // 2 * 2]  # whole units of UTF-16
-        found = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=10).best()
-        file = path.open(encoding=found.encoding if found else "utf-8")
-    except OSError as error:
-        raise NumValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    with file:
+    with open_text(path) as file:
+        top = [line.removeprefix("\ufeff") for line in islice(file, 20)]
+        above, delimiter, header = _header(top, path, choices, remedy)
+        if "".join(top[:above]).strip(f"{delimiter} \n") and not quiet:
+            logger.warning("%s: the header is on line %d. What stands above it is not data.", path, above + 1)
+        csv.field_size_limit(max(csv.field_size_limit(), min(path.stat().st_size, 2**31 - 1)))
+        yield Table(header, delimiter, _rows(chain(top[above:], file), above, header, delimiter, path, quiet))
+
+
+def _quotes_are_text(path: Path) -> bool:
+    """Spreadsheets quote the cells of a TSV file as in CSV, but most other programs write them as they are."""
+    with open_text(path) as file:
         try:
-            top = [line.removeprefix("\ufeff") for line in islice(file, 20)]
-            above, delimiter, header = _header(top, path, choices, remedy)
-            if "".join(top[:above]).strip(f"{delimiter} \n") and not quiet:
-                logger.warning("%s: the header is on line %d. What stands above it is not data.", path, above + 1)
-            csv.field_size_limit(max(csv.field_size_limit(), min(path.stat().st_size, 2**31 - 1)))
-            yield Table(header, delimiter, _rows(chain(top[above:], file), above, header, delimiter, path, quiet))
-        except UnicodeError:
-            raise NumValueError(f"{path} is not text in one encoding. Save it as a CSV file in UTF-8.") from None
+            rows = csv.reader(file, delimiter="\t", strict=True)
+            return any("\n" in cell and "\t" in cell for row in rows for cell in row)  # a quote swallowed a row
+        except csv.Error:
+            return True
 
 
 def _header(top: list[str], path: Path, choices: Sequence[Sequence[str]], remedy: str) -> tuple[int, str, list[str]]:
@@ -111,15 +109,17 @@ def _rows(lines: Iterable[str], above: int, header: list[str], delimiter: str, p
     """`lines` begin with the header's."""
     lines = iter(lines)
     padded = f"{delimiter} " in next(lines)  # "a, b": the space is then layout, in the rows too
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    quote = None if delimiter == "\t" and _quotes_are_text(path) else '"'
+    reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=padded, strict=True)
     keys, origin, empty = [*map(column_key, header)], f"{path}, line {above + 2}", []
     names = set(keys)
     try:
         for row in reader:
+            row[:1] = [cell.removeprefix("\ufeff") for cell in row[:1]]  # where two files were joined
             if "".join(row[len(header) :]).strip():
                 raise NumValueError(
                     f"{origin}: {len(row)} fields, but the header has {len(header)}. "
-                    f"Put quotes around a field that holds {delimiter!r}."
+                    f"Put quotes around each field that holds {delimiter!r}, and double the quotes inside it."
                 )
             if not "".join(row).strip():
                 empty += [origin] * (len(row) > 1 or len(header) == 1)

@@ -1,18 +1,23 @@
 """A run's plot of exact match by length, and what a study's plots share with it."""
 
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from numvalue.eval.lengths import curves
 from numvalue.eval.report import PLOT_STYLE
-from numvalue.folders import partial_path
+from numvalue.folders import drafted
+
+logger = logging.getLogger(__name__)
 
 RANGE = (-0.02, 1.02)
 _MOST_TICKS = 20
@@ -26,8 +31,36 @@ def drawing(path: Path) -> Iterator[Axes]:
         axes = figure.subplots()
         yield axes
         axes.grid(alpha=0.25)
-        figure.savefig(partial_path(path), dpi=110, metadata={"Software": None})
-    partial_path(path).replace(path)
+        save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
+    """Characters that the usual font lacks get another installed font, or else are written as their code points."""
+    texts = figure.findobj(Text)
+    lacking = {char for text in texts for char in text.get_text() if not char.isascii()}
+    families = list(matplotlib.rcParams["font.family"])
+    lacking -= _drawn_by(font_manager.findfont(font_manager.FontProperties()), lacking)
+    for font in font_manager.fontManager.ttflist:
+        if lacking and "last" not in font.name.lower() and (found := _drawn_by(font.fname, lacking)):  # Last Resort
+            families.append(font.name)
+            lacking -= found
+    escapes = {ord(char): ascii(char)[1:-1] for char in lacking}
+    for text in texts:
+        text.set(fontfamily=families, text=text.get_text().translate(escapes))
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis) if lacking):
+        labels = [each.label1.get_text() for each in axis.majorTicks]
+        if any(escape in label for label in labels for escape in escapes.values()):
+            axis.set_ticklabels(labels)  # or else its formatter would write them anew
+    if lacking:
+        logger.warning(
+            "No installed font has %r, so %s shows code points. Install one, such as Noto.", min(lacking), path
+        )
+    with drafted(path) as draft:
+        figure.savefig(draft, dpi=110, metadata={"Software": None})
+
+
+def _drawn_by(font: str, characters: set[str]) -> set[str]:
+    return {char for char in characters if font_manager.get_font(font).get_char_index(ord(char))}
 
 
 def length_axis(axes: Axes, shown: Iterable[int]) -> None:

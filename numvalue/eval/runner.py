@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from operator import call
 from typing import Any
 
@@ -11,12 +11,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue import processes
 from numvalue.data import Example
+from numvalue.data.example import is_marked, unmarked
 from numvalue.data.nupa.generator import split_of
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.eval import report
 from numvalue.eval.metrics import free_form, score
 from numvalue.eval.selection import examples_of, length_of, select
-from numvalue.folders import unused
+from numvalue.folders import claimed, unused
 from numvalue.inference.complete import Questions, generate_all
 
 logger = logging.getLogger(__name__)
@@ -50,12 +51,13 @@ def evaluate(
         offered = examples_of(data)
         questions = Questions.of(select(offered, tasks, min_length, max_length, per_length), tokenizer, model.config)
     write = processes.on_main if sharded else call
-    if folder is not None:
-        write(lambda: folder.mkdir(parents=True, exist_ok=True))  # fail now, not after the work
-    results = answer(model, tokenizer, questions, batch_size=batch_size, progress=progress, sharded=sharded)
-    results["items_offered"] = len(offered)
-    if folder is not None:
-        write(lambda: report.save(results, folder))
+    with ExitStack() as stack:
+        if folder is not None:
+            write(lambda: stack.enter_context(claimed(folder)))  # fail now, not after the work
+        results = answer(model, tokenizer, questions, batch_size=batch_size, progress=progress, sharded=sharded)
+        results["items_offered"] = len(offered)
+        if folder is not None:
+            write(lambda: report.save(results, folder))
     return results
 
 
@@ -75,6 +77,7 @@ def answer(
     the right one.
     """
     examples, rows, fallback_count = questions
+    examples = [unmarked(each) if is_marked(each) else each for each in examples]
     _warn_of_overlap(examples)
     least = [_WORKING_ROOM if free_form(example) else 0 for example in examples]
     budgets = [max(room * len(row.completion) + 8, floor) for row, floor in zip(rows, least, strict=True)]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from random import Random
 
 from numvalue.data import Example, read
+from numvalue.data.commas import warn_of_examples
 from numvalue.data.nupa.tasks import TASKS, select_tasks
 from numvalue.errors import NumValueError, shorten
 from numvalue.numerals import find_numbers
@@ -23,6 +24,7 @@ def examples_of(data: Iterable[Example] | str | os.PathLike[str]) -> list[Exampl
     for index, example in enumerate(examples):
         if not isinstance(example, Example):
             raise NumValueError(f"data[{index}] is of type {type(example).__name__}, not an Example. {remedy}")
+    warn_of_examples(examples)
     return examples
 
 

@@ -6,16 +6,20 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue import processes
 from numvalue.baselines.table import rival_of
 from numvalue.console import progress_bar
+from numvalue.data.commas import warn_of_examples
 from numvalue.data.example import Example, Messages, asked
 from numvalue.errors import NumValueError
-from numvalue.inference.rows import Row, check_limits, context_length, encode, evaluating, padding_id
+from numvalue.inference.rows import NOT_FINITE, Row, check_limits, context_length, encode, evaluating, padding_id
 
 logger = logging.getLogger(__name__)
+
+_KEPT_SETTINGS = {"_from_model_config", "bos_token_id", "transformers_version", "use_cache"}
 
 
 class Completion(NamedTuple):
@@ -50,7 +54,8 @@ def complete(
     """
     if max_new_tokens < 1:
         raise NumValueError(f"max_new_tokens is {max_new_tokens}. Ask for at least 1.")
-    questions = Questions.of(asked(prompts, "complete"), tokenizer, model.config)
+    warn_of_examples(examples := asked(prompts, "complete"))
+    questions = Questions.of(examples, tokenizer, model.config)
     budgets = [max_new_tokens] * len(questions.rows)
     completions = generate_all(model, tokenizer, questions, budgets, batch_size, progress=False)
     if cut := sum(not completion.finished for completion in completions):
@@ -70,6 +75,22 @@ def _batches(sizes: list[int], budgets: list[int], size: int, context: int | Non
         widest = max(widest, sizes[index])
     if batch:
         yield batch
+
+
+def _greedy(stored: GenerationConfig) -> dict[str, Any]:
+    """Arguments that unset whatever a checkpoint's own settings add to greedy decoding."""
+    unset = dict.fromkeys(stored.to_diff_dict().keys() - _KEPT_SETTINGS)
+    return {**unset, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
+
+
+class _Watch:
+    """A logits processor that notes NaN, without waiting for the device. `argmax` would take it for a token."""
+
+    spoiled: Any = False
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        self.spoiled = scores.amax().isnan() | self.spoiled
+        return scores
 
 
 def generate_all(
@@ -98,6 +119,8 @@ def generate_all(
     closing = last & tokenizer.added_tokens_decoder.keys()
     ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *closing} - {None})
 
+    settings = _greedy(model.generation_config) | {"pad_token_id": pad, "eos_token_id": ends or None}
+
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
@@ -115,13 +138,11 @@ def generate_all(
             written = model.generate(
                 input_ids=ids.to(model.device),
                 attention_mask=(torch.arange(width) >= width - lengths[:, None]).long().to(model.device),
-                max_new_tokens=budgets[batch[-1]],
-                do_sample=False,
-                num_beams=1,
-                repetition_penalty=1.0,
-                pad_token_id=pad,
-                eos_token_id=ends or None,
+                logits_processor=[watch := _Watch()],
+                **settings | {"max_new_tokens": budgets[batch[-1]]},
             )
+            if watch.spoiled:
+                raise NumValueError(NOT_FINITE)
             for index, new in zip(batch, written[:, width:].tolist(), strict=True):
                 new = new[: budgets[index]]
                 end = next((place for place, token in enumerate(new) if token in ends), None)

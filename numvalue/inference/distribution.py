@@ -13,6 +13,7 @@ from scipy.special import logit
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue.baselines.table import refuse_rival
+from numvalue.data.commas import warn_of_examples
 from numvalue.data.example import Messages, asked
 from numvalue.errors import NumValueError, shorten
 from numvalue.inference.one_pass import next_mixtures
@@ -111,7 +112,7 @@ def predict_numbers(
         min_mass: where a number is less likely than this, there is a warning, and reading a figure raises.
         head: "mixture" reads that head after the prompt, in one pass, and takes it that a number follows.
     """
-    examples = asked(prompts, "predict_numbers")
+    warn_of_examples(examples := asked(prompts, "predict_numbers"))
     for name, value, least in (("samples", samples, 1), ("max_new_tokens", max_new_tokens, 2), ("seed", seed, 0)):
         if not isinstance(value, int | np.integer) or value < least:
             raise NumValueError(f"{name} is {value!r}. Give a whole number, {least} or more.")

@@ -1,5 +1,6 @@
 """Examples as token ids, the same for training and for evaluation."""
 
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,16 +14,22 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from numvalue.baselines.table import rival_of
-from numvalue.data.example import Example, context_of
+from numvalue.data.example import Example, context_of, is_marked, unmarked
 from numvalue.errors import NumValueError, explaining, shorten
 from numvalue.inference.chat import Chat
 from numvalue.losses.targets import IGNORE
 from numvalue.modeling.configuration import drops_digits, has_num_token
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.values import past_limit, safe_digits, spelling_table
-from numvalue.numerals import DIGITS, find_numbers, parse_numeral
+from numvalue.numerals import DIGITS, NO_NUM, find_numbers, parse_numeral
 from numvalue.tokenization.spelling import reader_spellings
 
+logger = logging.getLogger(__name__)
+
+NOT_FINITE = (
+    "The model's logits are not finite, so its training has diverged, or float16 has overflowed. "
+    "Train it again with a lower learning rate, or load it in float32."
+)
 _SPELLINGS: WeakKeyDictionary[PreTrainedTokenizerBase, torch.Tensor] = WeakKeyDictionary()
 _READ_AT_ONCE = 1024  # rows
 
@@ -83,6 +90,8 @@ def encode(
     if not examples:
         return []
     check_tokenizer(tokenizer, config)
+    if marked := next(filter(is_marked, examples), None):
+        examples = _with_marks(examples, marked, tokenizer, config)
     texts = list(map(rival.rewritten, examples)) if (rival := rival_of(config)) else examples
     plain = iter(_plain([each for each in texts if not each.turns], tokenizer, end))
     chat = Chat(tokenizer) if any(example.turns for example in examples) else None
@@ -101,6 +110,23 @@ def encode(
     return rows
 
 
+def _with_marks(
+    examples: Sequence[Example], marked: Example, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
+) -> Sequence[Example]:
+    """Only the rule for `<num>` knows the mark of a label. A model without that token gets the bare text."""
+    if not has_num_token(config):
+        logger.warning(
+            "%s: this model has no <num>, so %s is left out. A digit loss covers labels too.", _place(marked), NO_NUM
+        )
+        return list(map(unmarked, examples))
+    if NO_NUM in tokenizer.decode(tokenizer.encode(NO_NUM)):
+        raise NumValueError(
+            f"{_place(marked)} has {NO_NUM}, which the rule in this model's tokenizer does not know. "
+            "Remove the mark, or attach to the backbone anew."
+        )
+    return examples
+
+
 def _with_dropped(rows: list[Row], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[Row]:
     """The prompts are read as one text, with a gap after each."""
     if tokenizer not in _SPELLINGS:
@@ -113,7 +139,7 @@ def _with_dropped(rows: list[Row], tokenizer: PreTrainedTokenizerBase, config: P
         labels = np.full_like(ids, IGNORE)
         labels[[first + place for first, row in zip(starts, some, strict=True) for place in row.spoken]] = 0
         digits = Layout.read(reader, torch.from_numpy(ids)[None], labels=torch.from_numpy(labels)[None]).given_digits
-        counts = np.add.reduceat(digits[0].numpy(), starts, dtype=np.int64).tolist()
+        counts = np.add.reduceat(digits[0], starts, dtype=np.int64).tolist()
         counted += [row._replace(dropped=count) for row, count in zip(some, counts, strict=True)]
     return counted
 

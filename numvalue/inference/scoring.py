@@ -1,7 +1,9 @@
 """Log-likelihoods from the projected pass: of completions, and of a long text in windows."""
 
 import math
+import threading
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +12,15 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue.baselines.table import refuse_rival
+from numvalue.data.commas import warn_of_examples, warn_of_series
 from numvalue.data.example import Messages, paired
 from numvalue.errors import NumValueError
-from numvalue.inference.rows import Row, check_limits, check_tokenizer, context_length, encode, evaluating
+from numvalue.inference.rows import NOT_FINITE, Row, check_limits, check_tokenizer, context_length, encode, evaluating
+from numvalue.modeling.backbone import Select
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.layout import Layout
+
+_FREE_PADDING = 32  # tokens, which cost less than another pass
 
 
 class Likelihood(NamedTuple):
@@ -47,6 +53,7 @@ def score(
         )
     pairs = enumerate(zip(prompts, completions, strict=True))
     examples = [paired(*pair, origin=f"prompts[{index}]") for index, pair in pairs]
+    warn_of_examples(examples)
     check_limits(examples, model.config, completions=False)
     rows = encode(examples, tokenizer, model.config, end=False)
     return [each.total for each in likelihoods(model, rows, batch_size, given=True)]
@@ -73,6 +80,7 @@ def perplexity(
     if not isinstance(text, str) or not (ids := tokenizer.encode(text, add_special_tokens=False, verbose=False)):
         raise NumValueError("perplexity takes one text that is not empty. Join several, or call it for each.")
     check_tokenizer(tokenizer, model.config)
+    warn_of_series([("The text", text)])
     context = context_length(model.config)
     if (window := context if window is None else window) is None:
         raise NumValueError("This model's config names no context length. Pass one, such as window=1024.")
@@ -130,16 +138,26 @@ def likelihoods(model: PreTrainedModel, rows: Sequence[Row], batch_size: int, *,
     if batch_size < 1:
         raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
     results = [Likelihood(0.0, True)] * len(rows)
-    # Rows with like prompts need logits at like columns.
-    order = sorted((at for at, row in enumerate(rows) if row.completion), key=lambda at: -len(rows[at].prompt))
     with evaluating(model):
-        for start in range(0, len(order), batch_size):
-            batch = order[start : start + batch_size]
+        for batch in _batches(rows, batch_size):
             for at, scores in zip(batch, completion_logits(model, [rows[at] for at in batch], given)[0], strict=True):
                 targets = torch.tensor(rows[at].completion, device=scores.device)
                 losses = torch.nn.functional.cross_entropy(scores, targets, reduction="none")
                 results[at] = Likelihood(-math.fsum(losses.tolist()), torch.equal(scores.argmax(1), targets))
+                if math.isnan(results[at].total):
+                    raise NumValueError(NOT_FINITE)
     return results
+
+
+def _batches(rows: Sequence[Row], size: int) -> list[list[int]]:
+    """Indices of the rows with a completion, the longest first. A much shorter row starts a new batch."""
+    lengths = {at: len(row.prompt) + len(row.completion) for at, row in enumerate(rows) if row.completion}
+    batches: list[list[int]] = []
+    for at in sorted(lengths, key=lambda at: -lengths[at]):
+        if not batches or len(batches[-1]) == size or lengths[batches[-1][0]] > lengths[at] * 9 / 8 + _FREE_PADDING:
+            batches.append([])
+        batches[-1].append(at)
+    return batches
 
 
 @torch.no_grad()
@@ -152,14 +170,30 @@ def completion_logits(
     mask = pad_sequence([torch.ones_like(each) for each in tokens], batch_first=True)
     starts = ids.new_tensor([len(row.prompt) for row in rows])
     scored = (torch.arange(ids.shape[1], device=ids.device) >= starts[:, None]) & mask.bool()
-    columns = scored[:, 1:].any(0).nonzero()[:, 0]
-    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False, "logits_to_keep": columns}
+    places = scored[:, 1:].nonzero(as_tuple=True)
+
+    def select(states: Tensor) -> Tensor:
+        return states[tuple(each.to(states.device) for each in places)][None]
+
+    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False, **options}
     if isinstance(model.config, NumValueConfig):
-        inputs["readable"] = readable = None if model.config.num_token else ~scored  # no <num> parts the two texts
-        inputs["given_mask"] = Layout.read(model, ids, mask, readable=readable).ending_by(starts * given)
-    output = model(**inputs, **options)
-    logits = output.logits
-    if logits.shape[1] != len(columns):  # a backbone that ignores logits_to_keep
-        logits = logits[:, columns.to(logits.device)]
-    pairs = zip(logits, scored[:, columns + 1].to(logits.device), strict=True)
-    return (own[used].float() for own, used in pairs), output
+        readable = None if model.config.num_token else ~scored  # no <num> parts the two texts
+        given_mask = Layout.read(model, ids, mask, readable=readable).ending_by(starts * given)
+        output = model(**inputs, readable=readable, given_mask=given_mask, select=select)
+    else:
+        output = _with_selected(model, select, inputs)
+    logits = select(output.logits) if output.logits.shape[:2] == ids.shape else output.logits
+    return (own.float() for own in logits[0].split([len(row.completion) for row in rows])), output
+
+
+def _with_selected(model: PreTrainedModel, select: Select, inputs: dict[str, Any]) -> Any:
+    """A plain model's output. If it calls its output layer in the usual way, only the selected states get logits."""
+    thread = threading.get_ident()
+
+    def hook(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        usual = threading.get_ident() == thread and args and args[0].shape[:-1] == inputs["input_ids"].shape
+        return (select(args[0]), *args[1:]) if usual else None
+
+    head = model.get_output_embeddings()
+    with nullcontext() if head is None else head.register_forward_pre_hook(hook):
+        return model(**inputs)

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from scipy import stats
 
+from numvalue.eval.plots import save
 from numvalue.eval.report import PLOT_STYLE, task_label
 from numvalue.inspection.measures import Measures
 
@@ -25,7 +26,7 @@ def draw(found: Measures, folder: Path) -> dict[Path, str | None]:
             path, figure = folder / f"{picture.__name__}.png", picture(found)
             files[path] = figure if isinstance(figure, str) else None
             if isinstance(figure, Figure):
-                figure.savefig(path, dpi=110, metadata={"Software": None})
+                save(figure, path)
     return files
 
 

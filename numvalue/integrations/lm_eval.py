@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -15,7 +16,9 @@ from numvalue.errors import NumValueError, shorten
 from numvalue.inference.rows import Row, check_tokenizer
 from numvalue.inference.scoring import Likelihood, inside_numbers, likelihoods, windows
 from numvalue.integrations import require
+from numvalue.integrations.steering import Steering
 from numvalue.loading import load
+from numvalue.tokenization.spelling import token_bytes
 
 require("lm_eval", "lm-eval")
 
@@ -26,6 +29,7 @@ __all__ = ["NumValueLM"]
 
 logger = logging.getLogger(__name__)
 
+_COPIES = ("num_beams", "num_return_sequences")  # of each context, in a batch that is being written
 _LOAD_OPTIONS = ("device_map", "dtype", "overflow", "revision", "subfolder", "token", "trust_remote_code")
 _HARNESS_OPTIONS = (
     "add_bos_token",
@@ -79,15 +83,26 @@ class NumValueLM(HFLM):
         results = iter(self._likelihoods([row for rows in split for row in rows], given=False))
         return [math.fsum(each.total for each in islice(results, len(rows))) for rows in split]
 
-    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        """The model writes the spaces at a context's end itself, and they are not returned twice."""
-        texts = super().generate_until(requests, disable_tqdm=disable_tqdm)
-        contexts = (request.args[0] for request in requests)
-        return [text.removeprefix(each[len(each.rstrip(" ")) :]) for each, text in zip(contexts, texts, strict=True)]
+    @cached_property
+    def spelled(self) -> list[bytes]:
+        """What each token adds to a text."""
+        known = token_bytes(self.tokenizer.backend_tokenizer)
+        return [known.get(token, b"") for token in range(max(known) + 1)]
+
+    def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:
+        """For the contexts that `tok_batch_encode` has just been given."""
+        copies = max(options.get(name) or getattr(self.model.generation_config, name) or 1 for name in _COPIES)
+        spaces = [count for count in self._spaces for _ in range(copies)]
+        processors = [Steering(self, context.shape[1], spaces, stop), *options.pop("logits_processor", ())]
+        end = self.tok_decode(self.eot_token_id, skip_special_tokens=False)
+        marks = [end, *(each for each in stop if each in self.tokenizer.added_tokens_encoder)]
+        written = super()._model_generate(context, max_length, marks, logits_processor=processors, **options)
+        return Steering(self, context.shape[1], self._spaces, stop).without_spaces(written)
 
     def tok_batch_encode(
         self, strings: list[str], padding_side: str = "left", left_truncate_len: int | None = None, **_: Any
     ) -> tuple[Tensor, Tensor]:
+        self._spaces = [len(text) - len(text.rstrip(" ")) for text in strings]
         rows = [self.tok_encode(text.rstrip(" ")) or [self.prefix_token_id] for text in strings]
         if left_truncate_len:
             rows = self._fit(rows, [left_truncate_len] * len(rows))
@@ -125,7 +140,9 @@ class NumValueLM(HFLM):
         return fitted
 
     def _likelihoods(self, rows: list[Row], *, given: bool) -> list[Likelihood]:
-        size = self._detect_batch_size() if self.batch_size == "auto" else self.batch_size
+        if (size := self.batch_size) == "auto":
+            longest = max(rows, key=lambda row: len(row.prompt) + len(row.completion), default=Row([0], [0]))
+            size = self._detect_batch_size([(None, longest.prompt, longest.completion)])
         dtype = self.mixed_precision_dtype
         with torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None):
             return likelihoods(self.model, rows, size, given=given)

@@ -55,7 +55,7 @@ class NumValueSFTTrainer(SFTTrainer):
         _check_arguments(args, options.get("compute_loss_func"))
         args = copy.copy(args)
         if isinstance(model, str | os.PathLike):
-            loading = dict(getattr(args, "model_init_kwargs", None) or {})
+            loading = {"dtype": "float32", **(getattr(args, "model_init_kwargs", None) or {})}  # TRL's default
             if (quantization := options.pop("quantization_config", None)) is not None:
                 loading["quantization_config"] = quantization
             model, tokenizer = load(model, **loading)
@@ -77,6 +77,8 @@ class NumValueSFTTrainer(SFTTrainer):
         self, model: Any, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         inputs = {**inputs, "loss_only": not return_outputs}
+        if self.aux_loss_enabled:  # a mixture of experts, whose balance loss is then among the model's terms
+            inputs["output_router_logits"] = True
         loss, output = Trainer.compute_loss(self, model, inputs, True, num_items_in_batch)
         # TRL logs the mean over micro-batches, and under num_items_in_batch each holds only its share of a step.
         parts = 1

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.lora.record import Recorder
 from numvalue.modeling.card import PEFT_INSTALL_COMMAND
+from numvalue.modeling.compat import repacking_layers
 from numvalue.modeling.model import NumValueForCausalLM
 
 if TYPE_CHECKING:
@@ -60,7 +61,8 @@ def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConf
         "target_modules must name linear layers of the backbone, as a list or a valid pattern:", "", re.error
     ):
         _refuse_ends(model, config)
-    keep_parts_exact(model)
+    keep_trainable(model)
+    note_tying(model, config)
     return config
 
 
@@ -115,21 +117,44 @@ def _with_our_parts(model: NumValueForCausalLM, options: dict[str, Any]) -> dict
     patterns = [name for name in ("target_modules", "exclude_modules") if isinstance(options.get(name), str)]
     changed: dict[str, Any] = {name: rf"(?:backbone\.)?(?:{options[name].removeprefix('^')})" for name in patterns}
     if model.config.num_token:
-        head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
-        tokens = options.get("trainable_token_indices") or {}
-        if not isinstance(tokens, dict) or any(f".{head}".endswith(f".{name}") for name in [*tokens, *saved]):
-            raise NumValueError(
-                f"lora_config trains the <num> row of {head} itself. Leave that layer out of modules_to_save and "
-                "trainable_token_indices, and give the latter as a dict, such as {'embed_tokens': [7]}."
-            )
-        # Only the output row counts, since our vectors replace the input row. With the full name of its layer, peft
-        # raises an error over a plain backbone, where it would else load half of the adapter.
-        changed["trainable_token_indices"] = {**tokens, head: [model.config.num_token_id]}
+        changed["trainable_token_indices"] = _trained_rows(model, options.get("trainable_token_indices") or [], saved)
     return {**changed, "modules_to_save": [*parts, *saved]}
 
 
-def keep_parts_exact(model: PreTrainedModel) -> None:
-    """In 16 bits, an optimizer's small steps would be rounded away."""
+def _trained_rows(model: NumValueForCausalLM, asked: Any, saved: list[str]) -> dict[str, list[int]]:
+    """By layer: the output row of `<num>`, whose input row our vectors replace, and both rows of the `asked` tokens."""
+    names = {module: name for name, module in model.named_modules()}
+    first, last = (names[layer] for layer in (model.get_input_embeddings(), model.get_output_embeddings()))
+    if any(f".{last}".endswith(f".{name}") for name in saved):
+        raise NumValueError(
+            f"lora_config trains the <num> row of {last} itself. Leave that layer out of modules_to_save, and name "
+            "the ids of other tokens to train in trainable_token_indices."
+        )
+    rows = {name: list(ids) for name, ids in asked.items()} if isinstance(asked, dict) else {first: list(asked)}
+    ends = [name for name in rows if any(f".{layer}".endswith(f".{name}") for layer in (first, last))]
+    tokens = sorted({int(token) for name in ends for token in rows.pop(name)} - {model.config.num_token_id})
+    # With the full names of the layers, peft raises an error over a plain backbone, and loads no half of the adapter.
+    both = [model.config.num_token_id, *tokens]
+    if tokens and model.get_input_embeddings().weight is model.get_output_embeddings().weight:
+        return {**rows, first: both}  # and `note_tying` gives them to the output layer
+    return {**rows, **({first: tokens} if tokens else {}), last: both}
+
+
+def note_tying(model: PreTrainedModel, config: Any) -> None:
+    """peft shares trained rows between tied layers only if the outermost config says that they are tied."""
+    if isinstance(model, NumValueForCausalLM) and isinstance(
+        rows := getattr(config, "trainable_token_indices", None), dict
+    ):
+        first, last = model.get_input_embeddings(), model.get_output_embeddings()
+        layers = [module for name, module in model.named_modules() if name in rows]
+        if first.weight is last.weight and first in layers and last not in layers:
+            model.config.tie_word_embeddings, model._tied_weights_keys = True, {}  # it then finds the backbone's keys
+
+
+def keep_trainable(model: PreTrainedModel) -> None:
+    """In 16 bits, an optimizer's small steps would be rounded away. And a scoring pass must not end all learning."""
     for part in model.parts().values() if isinstance(model, NumValueForCausalLM) else ():
         if any(weight.dtype.itemsize < 4 for weight in part.parameters()):
             part.float()
+    for layer in repacking_layers(model):
+        layer.support_avx512bf16_for_cpu = False

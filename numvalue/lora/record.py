@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, ValidationError
+from safetensors.torch import save_file
+from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from numvalue.errors import explaining
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 RECORD_FILE = "numvalue_adapter.json"
+START_FILE = "numvalue_start.safetensors"  #: our parts as `attach` made them, which `disable_adapter()` goes back to
 
 # These describe one copy of a model's files, or one process.
 _NOT_SETTINGS = ("architectures", "auto_map", "dtype", "quantization_config", "transformers_version", "use_cache")
@@ -28,6 +31,7 @@ class Record(BaseModel):
     format_version: int = FORMAT_VERSION
     backbone: str | None  #: the folder or hub id under the adapter
     revision: str | None = None
+    subfolder: str | None = None
     dtype: str | None = None
     quantization: dict[str, Any] | None = None
     settings: dict[str, Any] = {}  #: of its config, as they were in training
@@ -84,6 +88,7 @@ class Recorder:
         self.record = Record(
             backbone=str(Path(name).absolute()) if name and Path(name).is_dir() else name,
             revision=origin(base).revision,
+            subfolder=origin(base).subfolder,
             dtype=str(base.dtype).removeprefix("torch."),
             quantization=None if quantization is None else quantization.to_dict(),
             sample=sample_weights(base),
@@ -98,6 +103,14 @@ class Recorder:
             )
         if record is not None and name is None:
             self.record.backbone, self.record.revision = record.backbone, record.revision
+            self.record.subfolder = record.subfolder
+        parts = model.parts().items() if self.is_attached else ()
+        self.start = {
+            f"{part}.{name}": each.to("cpu", copy=True)
+            for part, module in parts
+            for name, each in module.state_dict().items()
+            if isinstance(each, Tensor)
+        }
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
@@ -109,6 +122,8 @@ class Recorder:
         record.generation_config = json.loads(self.generation_config.to_json_string(ignore_metadata=True))
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / RECORD_FILE, record.model_dump())
+        if self.start:
+            save_file({name: each.contiguous() for name, each in self.start.items()}, folder / START_FILE)
         if self.origin.tokenizer is not None:
             self.origin.tokenizer.save_pretrained(folder)
         if self.is_numvalue:

@@ -6,7 +6,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import nn
 from transformers import BitsAndBytesConfig, GenerationConfig, PreTrainedModel
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
@@ -14,8 +16,8 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 from numvalue import pretrained
 from numvalue.attach import attach, wrap
 from numvalue.errors import NumValueError, explaining
-from numvalue.lora.config import config_class, import_peft, keep_parts_exact, refuse_offloading
-from numvalue.lora.record import RECORD_FILE, Record, Recorder
+from numvalue.lora.config import config_class, import_peft, keep_trainable, note_tying, refuse_offloading
+from numvalue.lora.record import RECORD_FILE, START_FILE, Record, Recorder
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.pretrained import Source, find_file, load_tokenizer, origin
@@ -48,7 +50,7 @@ def load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, 
     elif record.attached:
         raise NumValueError(f"{source} has lost its tokenizer. Save there the one that attach returned.")
     else:
-        tokenizer = load_tokenizer(model.name_or_path, **others, revision=origin(model).revision)
+        tokenizer = load_tokenizer(model.name_or_path, **others, **_place_of(model))
     if record.attached:
         # For the new row and the spellings. The adapter keeps its own config.
         grown = attach(model, tokenizer, num_token=record.adds_num)[0]
@@ -56,11 +58,20 @@ def load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, 
         config = NumValueConfig(**stored, text_config=model.config)
         if record.num_bias is not None:
             model.get_output_embeddings().bias.data[config.num_token_id] = record.num_bias
-        model = wrap(model, config, grown.spellings, tokenizer)
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)  # an adapter without a stored start gets the same each time
+            model = wrap(model, config, grown.spellings, tokenizer)
+        if start := find_file(source, START_FILE, **hub):
+            with explaining(f"{start} is damaged:", "Restore it, or delete it.", SafetensorError, RuntimeError):
+                model.load_state_dict(load_file(start), strict=False)
     if record.generation_config is not None:
         model.generation_config = GenerationConfig.from_dict(record.generation_config)
     origin(model).tokenizer = tokenizer
     return _with_adapter(model, config_file.parent, record if path else None), tokenizer
+
+
+def _place_of(model: PreTrainedModel) -> dict[str, Any]:
+    return {"revision": origin(model).revision, "subfolder": origin(model).subfolder or ""}
 
 
 def _load_backbone(
@@ -74,6 +85,7 @@ def _load_backbone(
         if (name := given or record.backbone) is None:
             raise NumValueError(f"The adapter {adapter} names no backbone. {remedy}")
         options = {"dtype": record.dtype, "revision": None if given else record.revision, **options}
+        options |= {"subfolder": record.subfolder} if record.subfolder and not given else {}
         with explaining(f"The adapter {adapter} needs its backbone.", remedy, NumValueError):
             config = pretrained.load_config(name, **options)
         record.apply_settings(config)
@@ -109,6 +121,7 @@ def _with_adapter(model: PreTrainedModel, folder: Path, record: Record | None) -
             name = None if recorder.is_attached else recorder.record.backbone
             values.update(base_model_name_or_path=name, revision=recorder.record.revision)
             config = config_class()(numvalue=recorder, **values)
-            keep_parts_exact(model)
+            keep_trainable(model)
+            note_tying(model, config)
         options = {"is_trainable": not config.is_prompt_learning, "strict_adapter_check": "error"}
         return peft.PeftModel.from_pretrained(model, str(folder), config=config, torch_device="cpu", **options).eval()

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from numvalue.devices import host_copy, upload
 from numvalue.errors import NumValueError
 from numvalue.losses.reading import read_logits
 from numvalue.losses.targets import Targets
@@ -45,7 +47,7 @@ class Batch:
             each.to(self.device) for each in (targets.ids, targets.rows, targets.columns)
         )
         self.columns = columns + targets.shift
-        if ((self.labels < 0) | (self.labels >= logits.shape[2])).any():
+        if ((targets.host_ids < 0) | (targets.host_ids >= logits.shape[2])).any():
             raise NumValueError(
                 f"A label lies outside the {logits.shape[2]} logits. Use the model's own tokenizer, "
                 "and -100 for labels to ignore."
@@ -102,12 +104,13 @@ class Batch:
 
     def _number_positions(self, choice: Choice) -> tuple[NumberTokens, Tensor]:
         table = self.vocabulary.numbers(choice, self.device)
-        if (table.member[self.source.shape[2] :] >= 0).any():
+        member = host_copy(table.member)
+        if (member[self.source.shape[2] :] >= 0).any():
             raise NumValueError(
                 f"The tokenizer has number tokens beyond the {self.source.shape[2]} logits. "
                 "Use the model's own tokenizer, or call resize_token_embeddings first."
             )
-        return table, (table.member[self.known_labels] >= 0).nonzero()[:, 0]
+        return table, upload(np.flatnonzero(member[self.targets.host_ids.clip(max=len(member) - 1)] >= 0), self.device)
 
 
 class Digits:

@@ -62,7 +62,7 @@ class TermSet(nn.Module):
         batch.prefetch(self.choices, cross_entropy=cross_entropy, mass=mass)
         if self.choices and not self._warned:
             where = "this batch's labels"
-            self._warned = warn_of_missed_digits(batch.known_labels, self.vocabulary, self.choices, where)
+            self._warned = warn_of_missed_digits(targets.host_ids, self.vocabulary, self.choices, where)
         return batch
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from random import Random
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
+from numvalue.devices import host_copy
 from numvalue.losses.vocabulary import Choice, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -20,11 +21,12 @@ _NOTE = (
 _WIDER = " Or let longer tokens count, with digit_level=False and max_value=999 in the losses that have them."
 
 
-def warn_of_missed_digits(ids: Tensor, vocabulary: Vocabulary, choices: Iterable[Choice], where: str) -> bool:
+def warn_of_missed_digits(ids: np.ndarray, vocabulary: Vocabulary, choices: Iterable[Choice], where: str) -> bool:
     """Warn if one of `choices` misses some of the digits in `ids` (M,), and say whether it did."""
-    counts = vocabulary.marks(ids.device).digit_count[ids]
+    ids, cpu = ids.clip(max=len(vocabulary) - 1), torch.device("cpu")
+    counts = host_copy(vocabulary.marks(cpu).digit_count)[ids]
     for choice in sorted(choices, key=lambda choice: not choice.digit_level):
-        missed = counts * (vocabulary.numbers(choice, ids.device).member[ids] < 0)
+        missed = counts * (host_copy(vocabulary.numbers(choice, cpu).member)[ids] < 0)
         if missed.any():
             texts = dict.fromkeys(vocabulary.texts[index] for index in ids[missed > 0].tolist())
             examples = ", ".join(map(repr, list(texts)[:3]))
@@ -54,4 +56,4 @@ def probe(tokenizer: Any, vocabulary: Vocabulary, choices: Iterable[Choice]) -> 
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
     except Exception:  # `tokenizers` raises a bare one where a toy vocabulary cannot spell the sample
         return
-    warn_of_missed_digits(torch.tensor(ids, dtype=torch.long), vocabulary, choices, "a sample of numbers")
+    warn_of_missed_digits(np.array(ids, np.int64), vocabulary, choices, "a sample of numbers")

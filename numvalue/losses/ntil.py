@@ -4,6 +4,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from numvalue.devices import refuse_mps
 from numvalue.losses.base import Term, checked, register
 from numvalue.losses.batch import Batch, Digits, divide
 from numvalue.losses.runs import Places, places_of
@@ -34,6 +35,7 @@ class NumericalTokenIntegrity(Term):
         self.digit_exp, self.tau, self.noise_scale = digit_exp, tau, noise_scale
 
     def forward(self, batch: Batch) -> Tensor:
+        refuse_mps(batch.device, "This digit loss")
         digits = batch.digits()
         kept, rows = digits.weights > 0, batch.rows[digits.positions]
         places = places_of(batch, digits, kept=kept)

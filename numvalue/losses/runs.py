@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from numvalue.devices import refuse_mps
 from numvalue.losses.batch import Batch, Digits
 
 
@@ -42,6 +43,7 @@ class Places(NamedTuple):
 
     def scales(self) -> tuple[Tensor, Tensor]:
         """(N,) float64 each: 10^right, and 1, both scaled down as far as a long number needs."""
+        refuse_mps(self.left.device, "This digit loss")
         excess = (self.left + self.right - 100).clamp(min=0).double()
         return 10 ** (self.right - excess), (10**-excess).clamp(min=1e-100)
 

@@ -2,13 +2,20 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from numvalue.devices import to_host, upload
 from numvalue.errors import NumValueError
 
 IGNORE = -100
+
+
+def checked_labels(labels: Tensor) -> Tensor:
+    if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
+        raise NumValueError("labels must be a tensor of token ids with two dimensions: batch and tokens.")
+    return labels
 
 
 class Targets:
@@ -19,25 +26,42 @@ class Targets:
     """
 
     def __init__(
-        self, labels: Tensor, *, shift: bool, weights: Tensor | None = None, total: Tensor | int | None = None
+        self,
+        labels: Tensor,
+        *,
+        shift: bool,
+        weights: Tensor | None = None,
+        total: Tensor | int | None = None,
+        on_host: np.ndarray | None = None,
     ) -> None:
-        if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point():
-            raise NumValueError("labels must be a tensor of token ids with two dimensions: batch and tokens.")
-        self.shape, self.shift = labels.shape, shift
-        aligned = F.pad(labels[:, 1:], (0, 1), value=IGNORE) if shift else labels
-        self.rows, self.columns = (aligned != IGNORE).nonzero(as_tuple=True)
-        self.ids = aligned[self.rows, self.columns].long()
+        """`on_host` is a copy of the labels, which saves the one read from their device."""
+        self.shape, self.shift = checked_labels(labels).shape, shift
+        aligned = to_host([labels])[0] if on_host is None else on_host
+        if shift:
+            aligned = np.pad(aligned, ((0, 0), (0, 1)), constant_values=IGNORE)[:, 1:]
+        self.counted: np.ndarray = aligned != IGNORE  #: (B, T) whether the logits there predict a label
+        self.host_ids: np.ndarray = aligned[self.counted]
+        self.rows, self.columns, self.ids = upload(np.stack([*self.counted.nonzero(), self.host_ids]), labels.device)
         self.weights = None if weights is None else self._checked(torch.as_tensor(weights, device=labels.device))
         if isinstance(total, int) and total < len(self):
             raise NumValueError(
                 f"num_items_in_batch is {total}, but this batch alone has {len(self)} labels. Count them all."
             )
-        self.total = torch.as_tensor(len(self) if total is None else total, device=labels.device).reshape(())
+        total = len(self) if total is None else total
+        self.total = (total.to(labels.device) if isinstance(total, Tensor) else upload(total, labels.device)).reshape(
+            ()
+        )
         self.total = self.total.where(self.total > 0, 1)
         self.memo: dict[Any, Tensor] = {}  #: for what a term must compute only once, though two passes are scored
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def narrow(self, kept: np.ndarray) -> None:
+        """Take each label outside `kept` (B, T) out of the digit losses."""
+        rows, columns = self.counted.nonzero()
+        weights = upload(kept[rows, columns + self.shift], self.ids.device)
+        self.weights = weights if self.weights is None else self.weights * weights
 
     def select(self, tensor: Tensor) -> Tensor:
         """(B, T, X) to (1, M, X): the positions that predict a label."""

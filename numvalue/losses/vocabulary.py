@@ -89,8 +89,9 @@ class Vocabulary:
     @torch.inference_mode(False)
     def numbers(self, choice: Choice, device: torch.device) -> NumberTokens:
         if (choice, device) not in self._numbers:
-            tables = self._tables(choice)
-            self._numbers[choice, device] = NumberTokens(*(table.to(device) for table in tables))
+            values, *tables = self._tables(choice)
+            values = values.float() if device.type == "mps" else values  # which has no float64
+            self._numbers[choice, device] = NumberTokens(*(table.to(device) for table in (values, *tables)))
         return self._numbers[choice, device]
 
     def _tables(self, choice: Choice) -> tuple[Tensor, ...]:

@@ -17,6 +17,11 @@ eager: Any = torch.compiler.disable
 around_backbone: Any = partial(torch.compiler.disable, recursive=False)
 
 
+def repacking_layers(model: Any) -> list[Any]:
+    """bitsandbytes' 4-bit layers that a pass in eval mode would change for good, to a CPU kernel without a backward."""
+    return [layer for layer in model.modules() if vars(layer).get("support_avx512bf16_for_cpu")]
+
+
 def patch_peft(model: Any) -> None:
     """For each `forward` under an adapter: peft changes a model in place, and does not tell it."""
     for copied in getattr(model.num_encoder, "modules_to_save", {}).values():

@@ -4,10 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from numvalue.devices import upload
 from numvalue.errors import NumValueError
 from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
@@ -117,7 +119,7 @@ class ValueEmbedding(nn.Module):
         if self.training:
             vectors = ZeroGradients.apply(vectors, *self.network.parameters())
         place_of: dict[Numeral | None, int] = {value: place for place, value in enumerate(distinct, 1)}
-        picks = torch.tensor([place_of.get(value, 0) for value in values], dtype=torch.long, device=device)
+        picks = upload([place_of.get(value, 0) for value in values], device, np.int64)
         if self.training and self.config.value_dropout and given is not None:
             dropped = torch.rand(len(picks), device=device) < self.config.value_dropout
             picks = picks.masked_fill(dropped & given.to(device), 0)

@@ -4,11 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from numvalue.devices import upload
 from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.values import NumberDigits
@@ -117,40 +119,49 @@ class MLPEncoder(nn.Module):
         return digits.gather(1, source.clamp(min=0)).masked_fill(source < 0, -1)
 
 
+class _Recurrence(nn.GRU):
+    """`nn.GRU`'s weights, stepped by its cell so that cuDNN is never used.
+
+    cuDNN moves the weights to a buffer that FSDP does not fill, autocasts to float16 whatever was asked for, and has
+    no backward in eval mode.
+    """
+
+    def flatten_parameters(self) -> None:
+        pass
+
+    def forward(self, digits: Tensor, lengths: np.ndarray) -> Tensor:  # type: ignore[override]
+        """(N, size), zero without digits. A number leaves the batch as it ends: a long one delays only itself."""
+        weights = [getattr(self, f"{name}_l0") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+        order = np.argsort(-lengths, kind="stable")
+        order_on_device, back = upload(np.stack([order, np.argsort(order)]), digits.device)
+        inputs = _one_hot(digits[order_on_device].T, weights[0])
+        states, ended = inputs.new_zeros(len(digits), self.hidden_size), []
+        for step, count in enumerate(len(lengths) - np.bincount(lengths, minlength=1).cumsum()[:-1]):
+            if count < len(states):
+                states, done = states.split([count, len(states) - count])
+                ended.append(done)
+            states = torch.gru_cell(inputs[step, :count], states, *weights).to(inputs.dtype)
+        return torch.cat([states, *reversed(ended)]).index_select(0, back)
+
+
 @register_encoder("gru")
 class GRUEncoder(nn.Module):
     """One GRU each over the whole part, the fraction and the exponent, and a linear layer over their states."""
 
     def __init__(self, config: NumValueConfig) -> None:
         super().__init__()
-        self.whole, self.fraction, self.exponent = (nn.GRU(10, config.encoder_size, batch_first=True) for _ in range(3))
+        self.whole, self.fraction, self.exponent = (_Recurrence(10, config.encoder_size) for _ in range(3))
         self.output = nn.Linear(3 * config.encoder_size + _FEATURES, config.embedding_size)
         for gru in (self.whole, self.fraction, self.exponent):
             nn.init.normal_(gru.get_parameter("weight_ih_l0"))  # one input is set at a time
 
     def forward(self, numbers: NumberDigits) -> Tensor:
+        host = numbers._on_host
         parts = [
-            self._last_states(self.whole, numbers.whole),
-            self._last_states(self.fraction, numbers.fraction),
-            self._last_states(self.exponent, numbers.exponent),
-            _features(numbers, self.output.weight),
+            getattr(self, name)(getattr(numbers, name), (host[name] >= 0).sum(1))
+            for name in ("whole", "fraction", "exponent")
         ]
-        return self.output(torch.cat(parts, 1))
-
-    def _last_states(self, gru: nn.GRU, digits: Tensor) -> Tensor:
-        """(N, size), zero without digits. Runs in groups of like length: a long number delays only itself."""
-        like = self.output.weight
-        lengths = _lengths(digits)
-        states = like.new_zeros(len(digits), gru.hidden_size)
-        low, high = 0, 16
-        while low < digits.shape[1]:
-            (group,) = ((lengths > low) & (lengths <= high)).nonzero(as_tuple=True)
-            if len(group):
-                steps, _ = gru(_one_hot(digits[group, :high], like))
-                last = steps[torch.arange(len(group), device=digits.device), lengths[group] - 1]
-                states = states.index_copy(0, group, last.to(states.dtype))
-            low, high = high, 4 * high
-        return states
+        return self.output(torch.cat([*parts, _features(numbers, self.output.weight)], 1))
 
 
 @register_encoder("constant")

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -52,14 +53,16 @@ class Feed(NamedTuple):
 
 
 @eager
-def shortening(layout: Layout, before: Any = None, *, cached: bool, until: Tensor | None = None) -> Shortening | None:
+def shortening(
+    layout: Layout, before: Any = None, *, cached: bool, until: np.ndarray | None = None
+) -> Shortening | None:
     """None unless the model drops given digits. With `until` (B,), each row also ends after that column."""
     if layout.config.given_digits:
         return None
     dropped = layout.given_digits
     if until is not None:
-        dropped = dropped | (torch.arange(dropped.shape[1], device=dropped.device) > until[:, None])
-    return Shortening.of(dropped, layout.mask, before, cached=cached)
+        dropped = dropped | (np.arange(dropped.shape[1]) > until[:, None])
+    return Shortening.of(dropped, layout.host.mask, before, layout.ids.device, cached=cached)
 
 
 @eager

@@ -8,10 +8,11 @@ import inspect
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, StopStringCriteria
 
 from numvalue.errors import NumValueError
 from numvalue.modeling.backbone import Request, keeping, run_backbone
@@ -23,8 +24,9 @@ from numvalue.modeling.heads import Projected
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.outputs import NumValueOutput
 from numvalue.modeling.shortening import Shortening
+from numvalue.modeling.stopping import WithoutNum
 
-_STATE = "numvalue_state"
+_STATE, _EARLIER = "numvalue_state", "numvalue_earlier_state"
 _EXACT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
@@ -55,6 +57,8 @@ class Step(NamedTuple):
         done = run_backbone(backbone, Request(feed._replace(mask=mask, positions=positions), keeping(keep), inputs))
         cached, guessed = (before.length, before.guessed) if before else (0, False)
         remember(done.output.get(CACHE, inputs[CACHE]), feed, done.states, guessed, generated, cached)
+        if generated and (cache := done.output.get(CACHE)) is not None:
+            setattr(cache, _EARLIER, before)  # on some devices generate() runs one step too far, and then crops it
         return NumValueOutput.of(done.output)
 
 
@@ -67,6 +71,7 @@ def remember(cache: Any, feed: Feed, states: Tensor, guessed: bool, generated: b
         if (short := feed.short) is not None:
             state = state._replace(length=short.mask.shape[1], mask=short.mask, dropped=short.dropped)
         setattr(cache, _STATE, state)
+        setattr(cache, _EARLIER, None)
 
 
 @eager
@@ -74,8 +79,8 @@ def recall(cache: Any, *, wants_whole_text: bool = False) -> DecodingState | Non
     """The state on a cache that holds tokens, and None for no cache or an empty one."""
     if (length := 0 if cache is None else int(cache.get_seq_length())) == 0:
         return None
-    state: DecodingState | None = getattr(cache, _STATE, None)
-    if state is None or state.length != length:
+    states: list[DecodingState | None] = [getattr(cache, name, None) for name in (_STATE, _EARLIER)]
+    if (state := next((each for each in states if each is not None and each.length == length), None)) is None:
         raise NumValueError(
             "This cache was cropped, or filled by another model, so the state before its next token is lost. "
             "Pass the whole text without the cache."
@@ -91,6 +96,7 @@ def select_rows(cache: Any, rows: Tensor) -> Any:
     if (state := getattr(cache, _STATE, None)) is not None:
         kept = (each[rows.to(each.device)] if isinstance(each, Tensor) else each for each in state)
         setattr(cache, _STATE, DecodingState._make(kept))
+        setattr(cache, _EARLIER, None)
     return cache
 
 
@@ -137,6 +143,13 @@ class NumValueGenerationMixin(GenerationMixin):
             check_shape("given_mask", kwargs["given_mask"], prompt)
         return super().generate(inputs, generation_config, *args, **kwargs)
 
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
+        criteria = super()._get_stopping_criteria(*args, **kwargs)
+        for at, each in enumerate(criteria):
+            if isinstance(each, StopStringCriteria):
+                criteria[at] = WithoutNum(each, self.config.num_token_id)
+        return criteria
+
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:
         _refuse_inexact(GenerationConfig(cache_implementation="paged"), {})
 
@@ -148,7 +161,9 @@ class NumValueGenerationMixin(GenerationMixin):
         cache, mask, first = kwargs.get(CACHE), kwargs.get("attention_mask"), kwargs.get("is_first_iteration", False)
         state = recall(cache) if first else getattr(cache, _STATE, None)
         given = input_ids.new_zeros(len(input_ids), 1) if given_mask is None else given_mask
-        if state is None and new == input_ids.shape[1]:
+        if (state is None or inputs.get(CACHE) is None) and new == input_ids.shape[
+            1
+        ]:  # Phi-3 drops its cache where its RoPE changes
             step = self._replay(input_ids, mask, kwargs.get("position_ids"), given, cached=cache is not None)
         elif state is not None and first:
             if state.dropped is not None:  # generate() has counted from the cache's length
@@ -206,11 +221,13 @@ class NumValueGenerationMixin(GenerationMixin):
                 table = self.num_encoder([]).places
                 feed = feed.with_emitted_places(lengths[:, None] * is_num, table, self.spellings, state)
         if not config.given_digits:
-            return feed._replace(short=Shortening.of(torch.zeros_like(token).bool(), None, state, cached=True))
+            return feed._replace(
+                short=Shortening.of(np.zeros(token.shape, bool), None, state, token.device, cached=True)
+            )
         return feed.with_place_attention(self, tops, state) if config.place_attention else feed
 
     def _encode_given(self, layout: Layout) -> Encoded:
-        values = [value if given else None for value, given in zip(layout.values, layout.given.tolist(), strict=True)]
+        values = [value if given else None for value, given in zip(layout.values, layout.host.given, strict=True)]
         encoded: Encoded = self.num_encoder(values, layout.rows)
         return encoded
 

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.modeling_utils import PreTrainedModel, local_torch_dtype
 
+from numvalue.devices import upload
 from numvalue.errors import NumValueError
 from numvalue.losses.base import RESERVED, TERMS
 from numvalue.losses.composite import by_name, checked_weight
@@ -20,7 +22,7 @@ from numvalue.modeling.encoders import ModuleClass, Registry
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.places import PLACES
 from numvalue.modeling.tops import TopPredictor, Tops
-from numvalue.modeling.values import NumberDigits
+from numvalue.modeling.values import NumberDigits, past_limits
 
 _HEADS = Registry("head", "forward", "loss")
 _TAKEN = ("encoder", "projection", "attention", *RESERVED)  # by our own parts and terms
@@ -125,9 +127,12 @@ class RegisteredHead(nn.Module):
 
     def losses(self, prediction: Tensor, layout: Layout, encoded: Encoded) -> dict[str, Tensor]:
         """The sum over the labelled numbers, computed in float32 or finer."""
-        taught = _taught(layout, encoded)
-        losses = prediction[taught.to(prediction.device)].to(torch.promote_types(prediction.dtype, torch.float32))
-        if values := [value for value, used in zip(layout.values, taught.tolist(), strict=True) if used and value]:
+        labelled = {at: value for at in np.flatnonzero(layout.host.labelled) if (value := layout.values[at])}
+        problems = past_limits(labelled.values(), layout.config)
+        taught = {at: value for at, value in labelled.items() if not problems[value]}
+        losses = prediction[upload(list(taught), prediction.device, np.int64)]
+        losses = losses.to(torch.promote_types(prediction.dtype, torch.float32))
+        if values := list(taught.values()):
             with torch.autocast(prediction.device.type, enabled=False):
                 losses = self.network.loss(losses, NumberDigits.of(values, prediction.device))
             self._check("loss", losses, len(values), "(N,), not a mean")

@@ -2,20 +2,46 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from numvalue.losses.targets import IGNORE
+from numvalue.devices import to_host, upload
+from numvalue.losses.targets import IGNORE, checked_labels
 from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.marks import top_of
 from numvalue.modeling.places import PLACES, digit_places
 from numvalue.modeling.values import spell
 from numvalue.numerals import BARE_NUMBER, MARKED_NUMBER, Numeral, marked_numeral
+
+
+class HostLayout(NamedTuple):
+    """Arrays of the same names as `Layout`'s tensors. What is planned from these does not wait for the device."""
+
+    ids: np.ndarray
+    mask: np.ndarray | None
+    labels: np.ndarray | None
+    rows: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    runs_on: np.ndarray
+    labelled: np.ndarray
+    given: np.ndarray
+
+    def covered(self, chosen: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """(B, T) bool: from after the first token of each `chosen` (N,) number, up to its column in `ends`."""
+        edges = np.zeros((len(self.ids), self.ids.shape[1] + 1), np.int64)
+        np.add.at(edges, (self.rows, self.starts + 1), chosen.astype(np.int64))
+        np.add.at(edges, (self.rows, ends), -chosen.astype(np.int64))
+        return edges.cumsum(1)[:, :-1] > 0
+
+    @property
+    def in_numbers(self) -> np.ndarray:
+        return self.covered(np.ones_like(self.given), self.ends)
 
 
 @dataclass(frozen=True)
@@ -27,6 +53,7 @@ class Layout:
     ids: Tensor
     mask: Tensor | None
     positions: Tensor | None
+    host: HostLayout
     values: list[Numeral | None]  #: None for a `<num>` that no number follows
     written_tops: list[int]  #: with `place_attention`
     places: Tensor | None  #: (3, K) `digit_places`, with `place_values`
@@ -57,22 +84,26 @@ class Layout:
         that digits which the model writes right after a prompt do not change the prompt's last number.
         """
         config, spellings = model.config, model.spellings
-        seen = mask if readable is None else readable if mask is None else readable * mask
-        values, tops, places, (rows, starts, ends, found, runs_on) = _find(config, spellings, ids, seen)
+        labels = None if labels is None else checked_labels(labels)
+        tokens, real, labelling, offers, readable_ = to_host([ids, mask, labels, given_mask, readable])
+        seen = real if readable_ is None else readable_ if real is None else readable_ * real
+        values, tops, places, spans = _find(config, spellings, tokens, seen)
+        rows, starts, ends, has_value, runs_on = spans
 
-        has_value = found.bool()
-        labelled = torch.zeros_like(has_value)
-        if labels is not None:
-            labels_before = F.pad((labels != IGNORE).cumsum(1), (1, 0))
+        labelled = np.zeros(len(values), bool)
+        if labelling is not None:
+            labels_before = np.pad((labelling != IGNORE).cumsum(1), ((0, 0), (1, 0)))
             labelled = labels_before[rows, ends] > labels_before[rows, starts]
-        if given_mask is not None:
-            offered = given_mask[rows, starts].bool()
-        else:
-            offered = torch.full_like(has_value, labels is not None)  # labels alone offer all numbers
-        given = offered & has_value & ~labelled
-        allow_fallback = ~given & ~labelled & (given_mask is not None)
-        numbers = (values, tops, places, rows, starts, ends, has_value, runs_on, labelled, given, allow_fallback)
-        return cls(config, spellings, ids, mask, positions, *numbers)
+        offered = labelling is not None if offers is None else offers[rows, starts] != 0  # labels alone offer all
+        given = offered & (has_value != 0) & ~labelled
+        allow_fallback = ~given & ~labelled & (offers is not None)
+
+        host = HostLayout(tokens, real, labelling, rows, starts, ends, runs_on, labelled, given)
+        sent = upload(np.stack([rows, starts, ends, has_value, runs_on, labelled, given, allow_fallback]), ids.device)
+        sent_places = None if places is None else upload(places, ids.device)
+        return cls(
+            config, spellings, ids, mask, positions, host, values, tops, sent_places, *sent[:3], *sent[3:].bool()
+        )
 
     def ending_by(self, prompt_lengths: Tensor) -> Tensor:
         """For scoring whole texts: a `given_mask` without the numbers that run past their row's prompt, (B,)."""
@@ -80,7 +111,7 @@ class Layout:
 
     @cached_property
     def emits(self) -> bool:
-        return not self.given.all()
+        return not self.host.given.all()
 
     @cached_property
     def emitted_nums(self) -> Tensor:
@@ -88,22 +119,21 @@ class Layout:
         return self.spread(~self.given & self.config.num_token)
 
     @cached_property
-    def given_digits(self) -> Tensor:
+    def given_digits(self) -> np.ndarray:
         """(B, T) bool: the tokens of the given numbers, but for each `<num>`."""
-        edges, given = self.rows.new_zeros(len(self.ids), self.ids.shape[1] + 1), self.given.long()
-        edges.index_put_((self.rows, self.starts + 1), given, accumulate=True)
-        edges.index_put_((self.rows, self.ends - self.runs_on), -given, accumulate=True)
-        return edges.cumsum(1)[:, :-1] > 0
+        return self.host.covered(self.host.given, self.host.ends - self.host.runs_on)
 
     @cached_property
     def lengths(self) -> Tensor:
         """(N,) the true counts of whole digits, from 1 to `PLACES`."""
-        return self.rows.new_tensor([len(value.whole) if value else 1 for value in self.values]).clamp(1, PLACES)
+        return upload([len(value.whole) if value else 1 for value in self.values], self.ids.device, np.int64).clamp(
+            1, PLACES
+        )
 
     @cached_property
     def tops(self) -> Tensor:
         """(N,) the true counts of whole digits as they are written, each plus its number's exponent."""
-        return self.rows.new_tensor(self.written_tops)
+        return upload(self.written_tops, self.ids.device, np.int64)
 
     def spread(self, each: Tensor) -> Tensor:
         """(N, ...) to (B, T, ...): at each number's first token, and zero elsewhere."""
@@ -123,8 +153,8 @@ class Layout:
 
 
 def _find(
-    config: NumValueConfig, spellings: Tensor, ids: Tensor, mask: Tensor | None
-) -> tuple[list[Numeral | None], list[int], Tensor | None, Tensor]:
+    config: NumValueConfig, spellings: Tensor, ids: np.ndarray, mask: np.ndarray | None
+) -> tuple[list[Numeral | None], list[int], np.ndarray | None, np.ndarray]:
     """The values, the tops, the places, and (5, N): the rows, starts and ends, `has_value` and `runs_on`."""
     text, tokens = spell(ids, mask, spellings, config.num_token_id)
     matches = list((MARKED_NUMBER if config.num_token else BARE_NUMBER).finditer(text))
@@ -133,6 +163,6 @@ def _find(
     runs_on = tokens[end] == tokens[end - 1]  # a row's text always ends in a STOP
     found = [bool(value) for value in values]
     spans = np.stack([*np.divmod(tokens[begin], ids.shape[1]), tokens[end - 1] % ids.shape[1] + 1, found, runs_on])
-    places = torch.from_numpy(digit_places(text, matches, tokens)).to(ids.device) if config.place_values else None
+    places = digit_places(text, matches, tokens) if config.place_values else None
     tops = list(map(top_of, matches, values)) if config.place_attention else []
-    return values, tops, places, torch.from_numpy(spans.astype(np.int64)).to(ids.device)
+    return values, tops, places, spans.astype(np.int64)

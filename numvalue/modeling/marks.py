@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from numvalue.devices import to_host, upload
 from numvalue.numerals import DIGITS, MARKER, MINUS_SIGNS, WHOLE_GROUP, Numeral
 
 #: The parts. A sign or a space after `<num>` is OPENING too. The point is FRACTION, and the `e` is SCALE.
@@ -85,11 +86,12 @@ class Reader:
     def read(self, ids: Tensor, mask: Tensor | None, tops: Tensor | None, before: Tensor | None) -> Tensor:
         """The packed marks of the tokens `before`, and then of `ids` (B, T). `tops` (B, T) is read at each `<num>`."""
         other = len(self._opens) - 1  # the row of padding, and of tokens that were added later
-        tokens = (ids if mask is None else ids.masked_fill(mask == 0, other)).cpu().numpy().clip(max=other)
-        opens, given = self._opens[tokens], np.zeros_like(tokens) if tops is None else tops.cpu().numpy()
+        real = ids if mask is None else ids.masked_fill(mask == 0, other)
+        tokens, given, earlier = to_host([real.clamp(max=other), tops, None if before is None else before[:, -1]])
+        opens, given = self._opens[tokens], np.zeros_like(tokens) if given is None else given
         marks = np.zeros((len(ids), 1 + ids.shape[1], 3 + RECENT), np.int64)
         if before is not None:
-            marks[:, 0] = before[:, -1].cpu().numpy()
+            marks[:, 0] = earlier
         for column, (token, new) in enumerate(zip(tokens.T, opens.T, strict=True)):
             last, this = marks[:, column], marks[:, column + 1]
             move = last[:, 0], token
@@ -99,5 +101,5 @@ class Reader:
             this[:, 3:] = last[:, 3:]
             if new.any():
                 this[new, 3], this[new, 4:] = given[new, column], last[new, 3:-1]
-        read = torch.from_numpy(marks[:, 1:]).to(ids.device)
+        read = upload(marks[:, 1:], ids.device)
         return read if before is None else torch.cat([before.to(ids.device), read], 1)

@@ -13,10 +13,11 @@ from scipy.special import expit, log_expit, logsumexp
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from numvalue.devices import upload
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.embedding import with_rms
 from numvalue.modeling.heads import register_head
-from numvalue.modeling.values import NumberDigits, exact_bits, from_bits
+from numvalue.modeling.values import NumberDigits, exact_bits, floats_of, from_bits
 
 _LEAST_SCALE = 0.003  # or else a value that recurs, such as a cap, would drive the likelihood without end
 _BISECTIONS = 40
@@ -40,7 +41,7 @@ class MixtureHead(nn.Module):
             self.linear.bias.view(3, -1)[1] = torch.linspace(-1, 1, components + 2)[1:-1]
 
     def fit(self, numbers: NumberDigits) -> None:
-        values = numbers.value.cpu().numpy()
+        values = floats_of(numbers)
         if len(values := values[np.isfinite(values)]):
             low, center, high = np.quantile(values, [0.05, 0.5, 0.95])
             self.unit.copy_(exact_bits(np.array([center, (high - low) / 3.3 or np.ptp(values) or 1])))
@@ -52,7 +53,7 @@ class MixtureHead(nn.Module):
 
     def loss(self, prediction: Tensor, numbers: NumberDigits) -> Tensor:
         weights, means, scales = prediction.unbind(1)
-        z = torch.from_numpy(_to_z(numbers.value.cpu().numpy(), from_bits(self.unit))).to(prediction)
+        z = upload(_to_z(floats_of(numbers), from_bits(self.unit)), prediction.device, np.float32).to(prediction)
         away = (z[:, None] - means) / scales
         likelihood = (weights + F.logsigmoid(away) + F.logsigmoid(-away) - scales.log()).logsumexp(1)
         return self.squared_error * ((weights.exp() * means).sum(1) - z).square() - likelihood

@@ -40,12 +40,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from numvalue.devices import keep_loaded
 from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite
 from numvalue.losses.targets import Targets
 from numvalue.losses.vocabulary import Vocabulary
 from numvalue.modeling import bias, guards, mixture, quantiles  # noqa: F401 (the last two register themselves)
-from numvalue.modeling.backbone import Pass, router_loss, run_backbone
+from numvalue.modeling.backbone import Pass, keeping, router_loss, run_backbone
 from numvalue.modeling.card import CardMixin
 from numvalue.modeling.compat import CACHE, around_backbone, eager
 from numvalue.modeling.configuration import NumValueConfig
@@ -63,7 +64,6 @@ from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import find_numbers, parse_numeral
 
 Terms = dict[str, Tensor]  # the parts of the loss by name, each a sum that is divided by the count of labels
-_read_targets = eager(partial(Targets, shift=True))
 
 
 class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
@@ -82,18 +82,29 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
     def __init__(self, config: NumValueConfig, backbone: PreTrainedModel | None = None) -> None:
         super().__init__(config, backbone)
-        # Only our own parts are cast: casting the wrapper would also round the backbone's and the heads' buffers.
+        # Our parts are at least float32: in 16 bits, an optimizer's small steps would be rounded away.
         first, last = self.get_input_embeddings().weight, self.get_output_embeddings().weight
         # A registered class may hold tensors that are no buffers, and from_pretrained would leave those without values.
         with torch.device("cpu") if torch.get_default_device().type == "meta" else nullcontext():
             for name, make in _makers(config).items():
-                dtype = first.dtype if name in ("num_encoder", "num_projection", "num_attention") else None
+                own = name in ("num_encoder", "num_projection", "num_attention")
+                dtype = torch.promote_types(first.dtype, torch.float32) if own else None
                 self.add_module(name, make(config).to(first.device if name == "num_encoder" else last.device, dtype))
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
         if config.place_attention:
             bias.connect(self.backbone)
         self._keep_in_fp32_modules = list(self.parts())  # which also keeps a quantiser off them
+        self._keep_in_fp32_modules_strict = list(self.parts())
         self.post_init()
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """A `device_map` may offload the backbone. Our parts are small, and stay on their device."""
+        loaded = super().from_pretrained(*args, **kwargs)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        for part in (*model.parts().values(), model.objective):
+            keep_loaded(part)
+        return loaded
 
     @around_backbone
     def forward(
@@ -131,7 +142,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
             `loss_terms["proj"]` in eval mode. In training mode without `labels`, the logits refuse `backward()`.
         """
         cache, step = past_key_values if cache is None else cache, kwargs.pop("decoding_step", None)
-        readable = kwargs.pop("readable", None)  # like the step, it comes only from our own code
+        readable, select = kwargs.pop("readable", None), kwargs.pop("select", None)  # like the step, only we pass these
         use_cache = False if use_cache is None and cache is None and labels is not None else use_cache
         inputs = {**kwargs, CACHE: cache, "use_cache": use_cache}
         guards.prepare_adapter(self, labels)
@@ -148,8 +159,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         # Read where the numbers are and which are given, and compute f(x) for each.
         layout = Layout.read(self, input_ids, attention_mask, position_ids, labels, given_mask, readable)
         encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback, layout.given)
-        targets = None if labels is None else _read_targets(labels, weights=digit_weights, total=num_items_in_batch)
-        passes = Passes(self.backbone, layout, targets, loss_only, logits_to_keep, inputs)
+        targets = None if labels is None else self._targets(labels, layout, digit_weights, num_items_in_batch)
+        passes = Passes(self.backbone, layout, targets, loss_only, select or keeping(logits_to_keep), inputs)
 
         # Pass one has f(x) at every number. If one is emitted, these logits have seen it, and serve only L_emb.
         constant = None if self.config.projection else self._constant(layout)
@@ -177,11 +188,19 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         return NumValueOutput.of(output).as_asked(return_dict)
 
     @eager
+    def _targets(self, labels: Tensor, layout: Layout, weights: Tensor | None, total: Any) -> Targets:
+        """Digits that follow no `<num>`, as in a name or a label, are no number, and get no digit loss."""
+        targets = Targets(labels, shift=True, weights=weights, total=total, on_host=layout.host.labels)
+        if self.config.num_token and self.objective.choices:
+            targets.narrow(layout.host.in_numbers)
+        return targets
+
+    @eager
     def _constant(self, layout: Layout) -> Projected | None:
         """With `projection=False`, an emitted `<num>` needs no h: it has one learned vector, and its true length."""
         if not self.config.num_token:
             return None
-        if self.training and layout.labelled.any() and not layout.given.any():
+        if self.training and layout.host.labelled.any() and not layout.host.given.any():
             guards.warn_untrained_encoder()
         return Projected(self.num_projection(torch.zeros(1, self.config.state_size)).vectors)
 

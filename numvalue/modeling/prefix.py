@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from numvalue.devices import upload
 from numvalue.losses.targets import Targets
-from numvalue.modeling.backbone import Pass, Request, keeping, no_logits
+from numvalue.modeling.backbone import Pass, Request, Select, no_logits
 from numvalue.modeling.compat import CACHE, eager
 from numvalue.modeling.feed import Feed, shortening
 from numvalue.modeling.layout import Layout
@@ -56,12 +58,19 @@ def _obstacle(backbone: Any, inputs: Inputs) -> str:
     given = {name for name, value in inputs.items() if value is not None and value is not False}
     # Other inputs may run along the tokens (token types), or ask for outputs that do (hidden states).
     given |= {name for name in ("output_hidden_states", "output_attentions") if getattr(config, name)}
-    if given:
+    if given := given - {"output_router_logits"}:  # the first pass's are the ones that count
         return f"the call has {', '.join(sorted(given))}"
     for module in backbone.modules() if backbone.training else ():
         if vars(module).get("gradient_checkpointing") or type(module).__name__ == "CheckpointWrapper":
             return "gradient checkpointing keeps no cache"
     return ""
+
+
+def _round_up(width: int, total: int) -> int:
+    """To 4, 8, 12, 16, 24, 32, 48 and so on. Where that would be all columns, a power of two is left before it."""
+    step = max(4, 1 << max((width - 1).bit_length() - 2, 0))
+    rounded = -(-width // step) * step
+    return rounded if rounded < total else total - (1 << (total - width).bit_length()) // 2
 
 
 @dataclass(frozen=True)
@@ -79,25 +88,26 @@ class SharedPrefix:
     cache: DynamicCache
 
     @classmethod
-    def plan(cls, changed: Tensor, feed: Feed, by_row: bool) -> "SharedPrefix | None":
-        """Windows that cover `changed` (B, T) bool, or None if they would cover all."""
+    def plan(cls, changed: np.ndarray, by_row: bool, device: torch.device, *, rounded: bool) -> "SharedPrefix | None":
+        """Windows that cover `changed` (B, T) bool, or None if they would cover all.
+
+        With `rounded`, batches of one shape get few shapes of window. Compilers and cuDNN keep a kernel for each.
+        """
         count, total = changed.shape
-        columns = torch.arange(total, device=changed.device)
-        starts, ends = columns.where(changed, total).amin(1), (columns + 1).where(changed, 0).amax(1)
-        if by_row and (mask := feed.mask) is not None and feed.positions is None:
-            by_row = bool((mask[:, 1:] <= mask[:, :-1]).all())  # else backbones differ in how they count positions
-        rows = changed.any(1).nonzero() if by_row else torch.arange(count, device=changed.device)[:, None]
-        if not len(rows):
-            rows = rows.new_zeros(1, 1)
+        columns = np.arange(total)
+        starts, ends = np.where(changed, columns, total).min(1), np.where(changed, columns + 1, 0).max(1)
+        rows = np.flatnonzero(changed.any(1)) if by_row and not rounded else np.arange(count)
+        rows = (rows if len(rows) else np.arange(1))[:, None]
         if not by_row:
-            starts, ends = starts.min().expand(count), torch.full_like(ends, total)
+            starts, ends = np.full(count, starts.min()), np.full(count, total)
         width = max(int((ends - starts).max()), 1)
-        starts = starts[rows].clamp(max=total - width)
-        least, length = torch.stack(starts.aminmax()).tolist()
-        if not length:
+        width = _round_up(width, total) if rounded else width
+        starts = starts[rows].clip(max=total - width)
+        if not (length := total - width if rounded else int(starts.max())):
             return None
+        aligned = bool(starts.min() == length) and len(rows) == count
         # A cache without a config keeps sliding layers whole.
-        return cls(rows, starts + columns[:width], length, least == length and len(rows) == count, DynamicCache())
+        return cls(upload(rows, device), upload(starts + columns[:width], device), length, aligned, DynamicCache())
 
     def is_filled(self, total: int) -> bool:
         """Whether the backbone did put all `total` columns into the cache."""
@@ -156,7 +166,7 @@ class Passes:
         layout: Layout,
         targets: Targets | None,
         loss_only: bool,
-        keep: int | Tensor,
+        keep: Select,
         inputs: Inputs,
     ) -> None:
         self._backbone, self._layout, self._targets, self._inputs = backbone, layout, targets, inputs
@@ -167,7 +177,7 @@ class Passes:
             not config.projection and config.predicts_lengths and backbone.training and targets is not None
         )
         self.loss_only = loss_only or self._withholds
-        self._keep = targets.select if targets is not None and self.loss_only else keeping(keep)
+        self._keep = targets.select if targets is not None and self.loss_only else keep
         single = not config.num_token or self._withholds or not (config.projection or config.predicts_lengths)
         # Under FSDP each pass gathers weights, so every process must make as many.
         self.needs_second = not single and (layout.emits or torch.distributed.is_initialized())
@@ -181,7 +191,7 @@ class Passes:
         """For a loss alone, what follows a row's last label is not run either."""
         targets, until = self._targets, None
         if self.loss_only and targets is not None and not (self._layout.config.given_digits or self._caches):
-            until = targets.rows.new_zeros(targets.shape[0]).scatter_reduce(0, targets.rows, targets.columns, "amax")
+            until = (targets.counted * np.arange(targets.shape[1])).max(1)
         return shortening(self._layout, cached=self._caches and takes_cache, until=until)
 
     @eager
@@ -227,10 +237,15 @@ class Passes:
         obstacle, by_row = _SHARING[backbone] = _SHARING.get(backbone) or _sharing(backbone)
         if reason := obstacle or _obstacle(backbone, inputs):
             return None, reason
-        changed = self._layout.emitted_nums.cumsum(1) > 0  # where the second pass differs, and its logits are of use
+        host = self._layout.host
+        changed = np.zeros(host.ids.shape, bool)  # where the second pass differs, and its logits are of use
+        changed[host.rows, host.starts] = ~host.given
+        changed = changed.cumsum(1) > 0
         if self.loss_only and targets is not None:
-            changed &= torch.zeros_like(changed).index_put((targets.rows, targets.columns), changed.new_ones(()))
-        elif backbone.training and feed.mask is not None:
-            changed &= feed.mask != 0
-        prefix = SharedPrefix.plan(changed, feed, by_row)
+            changed &= targets.counted
+        elif backbone.training and host.mask is not None:
+            changed &= host.mask != 0
+        if host.mask is not None and feed.positions is None:
+            by_row &= bool((host.mask[:, 1:] <= host.mask[:, :-1]).all())  # else backbones count positions differently
+        prefix = SharedPrefix.plan(changed, by_row, feed.ids.device, rounded=backbone.training)
         return prefix, "" if prefix else "the rows begin with an emitted number"

@@ -11,10 +11,11 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from numvalue.devices import upload
 from numvalue.errors import NumValueError
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.encoders import register_encoder
-from numvalue.modeling.values import NumberDigits, exact_bits, from_bits
+from numvalue.modeling.values import NumberDigits, exact_bits, floats_of, from_bits
 
 _FREQUENCIES = 16
 
@@ -35,7 +36,7 @@ class QuantileEncoder(nn.Module):
 
     @property
     def unfitted(self) -> bool:
-        return bool(np.isnan(from_bits(self.knots[:1])[0]))
+        return bool(np.isnan(from_bits(self.knots)[0]))
 
     def fit(self, numbers: NumberDigits) -> None:
         if not len(values := _squashed(numbers)):
@@ -49,7 +50,7 @@ class QuantileEncoder(nn.Module):
         distinct, first, ties = np.unique(knots, return_index=True, return_counts=True)
         rank = np.interp(values, distinct, (first + ties / 2) / len(knots))  # tied knots share their middle rank
         size = np.arcsinh((values - knots.mean()) / (knots.std() or 1))  # it still grows where the rank has ended
-        rank, size, waves = (torch.from_numpy(each).float().to(self.knots.device) for each in (rank, size, self.waves))
+        rank, size, waves = (upload(each, self.knots.device, np.float32) for each in (rank, size, self.waves))
         angles = rank[:, None] * waves
         features = torch.cat([4 * rank[:, None] - 2, size[:, None], angles.sin(), angles.cos()], 1)
         return self.output(F.gelu(self.hidden(features.to(self.hidden.weight))))
@@ -57,5 +58,5 @@ class QuantileEncoder(nn.Module):
 
 def _squashed(numbers: NumberDigits) -> np.ndarray:
     """A signed logarithm, which is finite for every value."""
-    squashed: np.ndarray = np.arcsinh(np.nan_to_num(numbers.value.cpu().numpy()))
+    squashed: np.ndarray = np.arcsinh(np.nan_to_num(floats_of(numbers)))
     return squashed

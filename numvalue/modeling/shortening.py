@@ -3,8 +3,11 @@
 import inspect
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from numvalue.devices import upload
 
 
 class Shortening(NamedTuple):
@@ -17,20 +20,25 @@ class Shortening(NamedTuple):
     shifted: bool  #: whether padding may stand before a real token, so that columns do not tell positions
 
     @classmethod
-    def of(cls, dropped: Tensor, mask: Tensor | None, before: Any, *, cached: bool) -> Self:
+    def of(
+        cls, dropped: np.ndarray, mask: np.ndarray | None, before: Any, device: torch.device, *, cached: bool
+    ) -> Self:
         """`before` is the `DecodingState` of the earlier tokens, if any. A cache needs the padding on the left."""
         kept = ~dropped if mask is None else ~dropped & (mask != 0)
-        counts = kept.sum(1, keepdim=True)
-        least, width = torch.stack(counts.aminmax()).tolist()
-        width = max(width, 1)
-        padding = width - counts if cached else torch.zeros_like(counts)
-        place = torch.arange(width, device=kept.device) - padding
-        columns = (~kept).long().argsort(dim=1, stable=True).gather(1, place.clamp(min=0))
-        back = (kept.cumsum(1) - 1 + padding).clamp(min=0)
-        real = ((place >= 0) & (place < counts)).long()
+        counts = kept.sum(1, keepdims=True)
+        width = max(int(counts.max()), 1)
+        padding = width - counts if cached else np.zeros_like(counts)
+        place = np.arange(width) - padding
+        arrays = (
+            np.take_along_axis((~kept).argsort(axis=1, kind="stable"), place.clip(min=0), 1),
+            (kept.cumsum(1) - 1 + padding).clip(min=0),
+            ((place >= 0) & (place < counts)).astype(np.int64),
+            dropped,
+        )
+        columns, back, real, gone = (upload(each, device) for each in arrays)
         if before is None:
-            return cls(columns, back, real, dropped, cached and least < width)
-        history = torch.cat([before.mask, real], 1), torch.cat([before.dropped, dropped], 1)
+            return cls(columns, back, real, gone, cached and bool(counts.min() < width))
+        history = torch.cat([before.mask, real], 1), torch.cat([before.dropped, gone], 1)
         return cls(columns, back, *history, not history[0].all())
 
     def cut(self, tensor: Tensor) -> Tensor:

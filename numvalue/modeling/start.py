@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from numvalue.errors import NumValueError
 from numvalue.modeling import bias
 from numvalue.modeling.backbone import Request, run_backbone
+from numvalue.modeling.compat import repacking_layers
 from numvalue.modeling.embedding import ValueEmbedding
 from numvalue.modeling.feed import Feed
 from numvalue.modeling.model import NumValueForCausalLM
@@ -33,7 +34,7 @@ def make_room(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any
     """
     rows, device = len(backbone.get_input_embeddings().weight), backbone.get_input_embeddings().weight.device
     try:
-        with _in_eval_mode(backbone):
+        with probing(backbone):
             sizes = measure(backbone, token_id)
             if openers:
                 _add_row(backbone, token_id, openers)
@@ -109,7 +110,7 @@ def place_attention_obstacle(backbone: Any) -> str:
     try:
         bias.check_implementation(backbone)
         trials = [_TrialBias(attention_shape(backbone.config), size) for size in (0, 9)]
-        with _in_eval_mode(backbone):
+        with probing(backbone):
             if not torch.allclose(run(None), run(ids - 2), atol=1e-3):
                 return "it counts positions in a way of its own"
             without, biased = (run(None, **{bias.KEYWORD: trial}) for trial in trials)
@@ -123,12 +124,23 @@ def place_attention_obstacle(backbone: Any) -> str:
 
 
 @contextmanager
-def _in_eval_mode(backbone: Any) -> Iterator[None]:
-    modes = {each: each.training for each in backbone.modules()}
+def probing(backbone: Any) -> Iterator[None]:
+    """For trial passes: in eval mode, with an attention that runs where the backbone is, and leaving no trace."""
+    modes, repacking = {each: each.training for each in backbone.modules()}, repacking_layers(backbone)
+    config = backbone.config.get_text_config()
+    attention = config._attn_implementation
+    if stand_in := "flash" in str(attention) and backbone.get_input_embeddings().weight.is_cpu:
+        config._attn_implementation = "eager"
+    for layer in repacking:
+        layer.support_avx512bf16_for_cpu = False
     backbone.eval()
     try:
         yield
     finally:
+        if stand_in:
+            config._attn_implementation = attention
+        for layer in repacking:
+            layer.support_avx512bf16_for_cpu = True
         for module, mode in modes.items():
             module.training = mode
 

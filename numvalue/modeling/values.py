@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from numvalue.devices import host_copy, refuse_mps, to_host, upload
 from numvalue.errors import NumValueError, shorten
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.numerals import MARKER, STOP, Numeral
@@ -32,32 +33,42 @@ class NumberDigits:
 
     @classmethod
     def of(cls, numerals: Sequence[Numeral], device: torch.device) -> "NumberDigits":
-        def digits(texts: list[str]) -> Tensor:
+        def digits(texts: list[str]) -> np.ndarray:
             width = max([1, *map(len, texts)])
             padded = "".join(text.ljust(width, "/") for text in texts)  # "/" comes just before "0"
-            codes = np.frombuffer(padded.encode(), np.uint8).astype(np.int64) - ord("0")
-            return torch.from_numpy(codes).view(len(texts), width).to(device)
+            return (np.frombuffer(padded.encode(), np.uint8).astype(np.int64) - ord("0")).reshape(len(texts), width)
 
-        return cls(
-            torch.tensor([each.negative for each in numerals], dtype=torch.bool, device=device),
-            digits([each.whole for each in numerals]),
-            digits([each.fraction for each in numerals]),
-            torch.tensor([each.negative_exponent for each in numerals], dtype=torch.bool, device=device),
-            digits([each.exponent for each in numerals]),
-        )
+        arrays = {
+            name: np.array(parts, bool) if name.startswith("negative") else digits(parts)
+            for name in Numeral._fields
+            for parts in [[getattr(each, name) for each in numerals]]
+        }
+        numbers = cls(**{name: upload(each, device) for name, each in arrays.items()})
+        vars(numbers)["_on_host"] = arrays
+        return numbers
+
+    @cached_property
+    def _on_host(self) -> dict[str, np.ndarray]:
+        """The attributes as arrays. `of` leaves them here, which saves a wait for the device."""
+        return dict(zip(Numeral._fields, to_host([getattr(self, name) for name in Numeral._fields]), strict=True))
 
     @property
     def value(self) -> Tensor:
         """(N,) the nearest float64: about 16 digits are exact, and past 1.8e308 it is infinite."""
-        whole, fraction, exponent = (
-            np.where(digits < 0, 0, digits + ord("0")).astype(np.uint8, order="C").view(f"S{digits.shape[1]}")[:, 0]
-            for digits in (part.cpu().numpy() for part in (self.whole, self.fraction, self.exponent))
-        )
-        sign = np.where(self.negative.cpu().numpy(), b"-0", b"0")
-        scale = np.where(self.negative_exponent.cpu().numpy(), b"e-0", b"e0")
-        parts: list[Any] = [whole, b".", fraction, scale, exponent]
-        texts = reduce(np.char.add, parts, sign)
-        return torch.from_numpy(np.fromiter(map(float, texts.tolist()), np.float64)).to(self.whole.device)
+        refuse_mps(self.whole.device, "NumberDigits.value")
+        return upload(floats_of(self), self.whole.device)
+
+
+def floats_of(numbers: NumberDigits) -> np.ndarray:
+    """`value`, on the host."""
+    host = numbers._on_host
+    whole, fraction, exponent = (
+        np.where(digits < 0, 0, digits + ord("0")).astype(np.uint8, order="C").view(f"S{digits.shape[1]}")[:, 0]
+        for digits in (host["whole"], host["fraction"], host["exponent"])
+    )
+    sign, scale = np.where(host["negative"], b"-0", b"0"), np.where(host["negative_exponent"], b"e-0", b"e0")
+    parts: list[Any] = [whole, b".", fraction, scale, exponent]
+    return np.fromiter(map(float, reduce(np.char.add, parts, sign).tolist()), np.float64)
 
 
 def exact_bits(values: np.ndarray) -> Tensor:
@@ -66,7 +77,7 @@ def exact_bits(values: np.ndarray) -> Tensor:
 
 
 def from_bits(bits: Tensor) -> np.ndarray:
-    return bits.cpu().numpy().view(np.float64).copy()
+    return host_copy(bits).view(np.float64).copy()
 
 
 def spelling_table(spellings: Sequence[bytes]) -> Tensor:
@@ -80,23 +91,21 @@ def spelled_texts(table: Tensor) -> list[str]:
     return [row.decode("latin-1") for row in table[:-1].cpu().numpy().view(f"S{table.shape[1]}")[:, 0]]
 
 
-def spell(input_ids: Tensor, mask: Tensor | None, table: Tensor, num_token_id: int = -1) -> tuple[bytes, np.ndarray]:
+def spell(ids: np.ndarray, mask: Any, table: Tensor, num_token_id: int = -1) -> tuple[bytes, np.ndarray]:
     """A batch (B, T) as one text, and for each byte the index of its token in the flattened batch.
 
-    The grammar's own pattern can then scan it. That costs one copy to the host, and keeps a second parser out.
+    The grammar's own pattern can then scan it, which keeps a second parser out.
     """
-    other = len(table) - 1
-    ids = input_ids.clamp(max=other)
-    if mask is not None:
-        ids = ids.masked_fill(mask == 0, other)
-    ids = torch.nn.functional.pad(ids, (0, 1), value=other)  # a number ends with its row
-    spelled = table[torch.cat([ids.flatten(), ids.new_tensor([num_token_id])]).to(table.device)].cpu().numpy()
-    if spelled[-1, 0] != ord(STOP if num_token_id < 0 else MARKER):
+    spellings, other = host_copy(table), len(table) - 1
+    if spellings[num_token_id, 0] != ord(STOP if num_token_id < 0 else MARKER):
         raise NumValueError(
             "This model has no table of its tokens' digits. Make it with numvalue.attach, or load a whole checkpoint."
         )
-    tokens, offsets = spelled[:-1].nonzero()
-    return spelled[tokens, offsets].tobytes(), tokens - tokens // ids.shape[1]
+    padded = np.full((len(ids), ids.shape[1] + 1), other)  # a number ends with its row
+    padded[:, :-1] = ids.clip(max=other) if mask is None else np.where(mask == 0, other, ids.clip(max=other))
+    spelled = spellings[padded.ravel()]
+    tokens, offsets = spelled.nonzero()
+    return spelled[tokens, offsets].tobytes(), tokens - tokens // padded.shape[1]
 
 
 def safe_digits(config: NumValueConfig) -> int:
@@ -116,14 +125,16 @@ def past_limits(values: Iterable[Numeral], config: NumValueConfig) -> dict[Numer
 def past_limit(value: Numeral, config: NumValueConfig) -> str | None:
     """What to tell the user if `value` has more digits than the model reads."""
     for count, kind, option in (
+        (len(value.whole) + len(value.fraction) + len(value.exponent), "digits", "max_digits"),
         (len(value.whole), "integer digits", "max_integer_digits"),
         (len(value.fraction), "fraction digits", "max_fraction_digits"),
         (len(value.exponent), "exponent digits", "max_integer_digits"),
-        (len(value.whole) + len(value.fraction) + len(value.exponent), "digits", "max_digits"),
     ):
         limit = getattr(config, option)
         if limit is not None and count > limit:
-            other_encoder = " or with encoder='gru'" if config.encoder == "mlp" else ""
+            other_encoder = " or with encoder='gru'" if option != "max_digits" and config.encoder == "mlp" else ""
+            if option == "max_digits" and config.encoder == "mlp":
+                option = "encoder='gru' and max_digits"
             return (
                 f"{shorten(str(value))} has {count} {kind}, but the {config.encoder} encoder holds {limit}. "
                 f"Build the model with {option} >= {count}{other_encoder}, "

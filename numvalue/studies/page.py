@@ -122,7 +122,12 @@ def _difference(metric: str, ours: Mapping[int, Scores], theirs: Mapping[int, Sc
         differences = [(a.right.count("1") - b.right.count("1")) / a.items for a, b in pairs]
     if len(differences) < 2:
         return "n/a"
-    return "{:+z.3f} ({:+z.3f} to {:+z.3f})".format(*paired(differences)) + " †" * (len(pairs) == 1)
+    return _with_interval(*paired(differences), "+z.3f") + " †" * (len(pairs) == 1)
+
+
+def _with_interval(mean: float, low: float, high: float, form: str) -> str:
+    """Differences that are all the same say nothing of their spread, and a zero width would claim certainty."""
+    return f"{mean:{form}} ({low:{form}} to {high:{form}})" if low < high else f"{mean:{form}} (no interval)"
 
 
 def _numeric_difference(metric: str, pairs: list[tuple[Scores, Scores]]) -> str:
@@ -130,7 +135,7 @@ def _numeric_difference(metric: str, pairs: list[tuple[Scores, Scores]]) -> str:
     figures = [(a.metrics.get(metric), b.metrics.get(metric)) for a, b in pairs]
     differences = [a - b for a, b in figures if a is not None and b is not None]
     if len(differences) > 1:
-        return "{:+z.3g} ({:+z.3g} to {:+z.3g})".format(*paired(differences))
+        return _with_interval(*paired(differences), "+z.3g")
     if len(pairs) != 1 or not ((ours := pairs[0][0].values) and (theirs := pairs[0][1].values)) or len(ours[0]) < 2:
         return "n/a"
 
@@ -139,7 +144,7 @@ def _numeric_difference(metric: str, pairs: list[tuple[Scores, Scores]]) -> str:
 
     options = {"paired": True, "vectorized": False, "method": "percentile", "n_resamples": 500, "rng": 0}
     low, high = stats.bootstrap((*ours, theirs[1]), difference, **options).confidence_interval
-    return f"{differences[0]:+z.3g} ({low:+z.3g} to {high:+z.3g}) †"
+    return _with_interval(differences[0], low, high, "+z.3g") + " †"
 
 
 def _mean(values: Sequence[float], form: str) -> str:

@@ -13,7 +13,7 @@ import pandas as pd
 
 from numvalue.data.tables import MissingColumn, column_key, csv_cell, open_table, without_apostrophe
 from numvalue.errors import NumValueError, explaining, needs_extra, shorten, suggest
-from numvalue.folders import partial_path
+from numvalue.folders import drafted
 from numvalue.tabular.cells import DECIMAL_COMMA, DECIMAL_POINT, EITHER_MARK, with_decimal_point
 
 Decimal = Literal["point", "comma"]
@@ -91,13 +91,11 @@ def _note_marks(piece: pd.DataFrame, signs: dict[re.Pattern[str], str]) -> None:
 @contextmanager
 def table_writer(path: Path, like: TableFile) -> Iterator[Callable[[pd.DataFrame], None]]:
     """A function that appends rows. The file appears when it is whole, and is spelled as `like` is."""
-    draft = partial_path(path)
-    try:
-        with _parquet_writer(draft) if is_parquet(path) else _text_writer(draft, like) as write:
-            yield write
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with (
+        drafted(path, new=True) as draft,
+        _parquet_writer(draft) if is_parquet(path) else _text_writer(draft, like) as write,
+    ):
+        yield write
 
 
 @contextmanager

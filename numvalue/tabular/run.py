@@ -12,7 +12,7 @@ from numvalue.console import progress_bar
 from numvalue.data.tables import column_key
 from numvalue.errors import NumValueError
 from numvalue.eval.report import RESULTS_FILE
-from numvalue.folders import unused, write_json
+from numvalue.folders import claimed, unused, write_json
 from numvalue.tabular import storage
 from numvalue.tabular.cells import texts_of
 from numvalue.tabular.ensemble import Ensemble, Settings
@@ -40,9 +40,9 @@ def fit_file(
     Transform.of(values := target_values(cells))  # a constant target is refused before any rows are held out
     held = _held_out(table, holdout, settings.random_state, path)
     logger.info("Learning %r from %d rows, and holding out %d.", target, (~held).sum(), held.sum())
-    out.mkdir(parents=True, exist_ok=True)  # fail now, not after the work
-    ensemble = Ensemble.fit(table[~held], cells[~held], settings, progress=True, later=table[held])
-    storage.save(ensemble, out)
+    with claimed(out):
+        ensemble = Ensemble.fit(table[~held], cells[~held], settings, progress=True, later=table[held])
+        storage.save(ensemble, out)
     if not held.any():
         return None
     coverage = _coverage(ensemble)

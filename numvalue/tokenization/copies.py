@@ -14,6 +14,7 @@ _KEPT_SETTINGS = (
     "model_input_names",
     "model_max_length",
     "padding_side",
+    "response_template",
     "truncation_side",
 )
 
@@ -34,7 +35,9 @@ def with_backend(base: PreTrainedTokenizerBase, backend: Tokenizer) -> PreTraine
         tokenizer_object=backend,
         extra_special_tokens=[token for token in base.all_special_tokens if token not in named.values()],
         **named,
-        **{name: copy.deepcopy(getattr(base, name)) for name in _KEPT_SETTINGS},
+        **{
+            name: copy.deepcopy(getattr(base, name)) for name in _KEPT_SETTINGS if getattr(base, name, None) is not None
+        },
     )
 
 

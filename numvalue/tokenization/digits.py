@@ -4,6 +4,7 @@ from tokenizers import Regex, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from numvalue.tokenization.copies import copy_backend, refuse, with_backend
+from numvalue.tokenization.tokenizer import guard_added_tokens
 
 _PROBE = "It is 1234567890, or (-0.25) or 7."
 
@@ -22,4 +23,5 @@ def split_digits(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerFast:
             f"with its digits split, {before!r} decodes as {after!r}",
             "Leave it as it is, and give the losses digit_level=False.",
         )
+    guard_added_tokens(split)
     return split

@@ -2,7 +2,7 @@
 
 from tokenizers import Regex, normalizers
 
-from numvalue.numerals import DIGITS, JOINER, MINUS_SIGNS, NUM_TOKEN, NUMBER, SKIPPED
+from numvalue.numerals import DIGITS, JOINER, MINUS_SIGNS, NO_NUM, NUM_TOKEN, NUMBER, SKIPPED
 
 _MARK = "\ufdd0\ufdd1"  # noncharacters, which Unicode reserves for a program's internal use
 
@@ -27,4 +27,5 @@ def number_rule() -> list[normalizers.Normalizer]:
             Regex(rf"(?<={NUM_TOKEN}){_MARK}|(?<=[{JOINER}]){_MARK}(?=[0-9])|{_MARK}(?! ?{NUMBER})"), ""
         ),
         *(normalizers.Replace(_MARK + first, NUM_TOKEN + first) for first in f"{DIGITS}{MINUS_SIGNS}. "),
+        normalizers.Replace(Regex(f"{NO_NUM}(?:{NUM_TOKEN})?"), ""),
     ]

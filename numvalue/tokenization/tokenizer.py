@@ -1,8 +1,10 @@
 """Add the `<num>` rule to a copy of a tokenizer, and check the result."""
 
 import warnings
+from functools import partial
+from typing import Any
 
-from tokenizers import AddedToken, normalizers
+from tokenizers import AddedToken, Tokenizer, normalizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from numvalue.numerals import MARKED_NUMBER, NUM_TOKEN, find_numbers, marked_numeral, parse_numeral
@@ -35,10 +37,7 @@ def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerF
     if not has_number_rule(base):
         if NUM_TOKEN in base.get_vocab():
             refuse(base, f"it has a {NUM_TOKEN} token already", "Start from a tokenizer without one.")
-        for token in backend.get_added_tokens_decoder().values():
-            if token.normalized and find_numbers(token.content):  # the rule would write <num> into its own text
-                kept = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
-                backend.add_tokens([AddedToken(token.content, normalized=False, **kept)])
+        backend.add_tokens(_unnormalized(backend))
         own = [] if backend.normalizer is None else [backend.normalizer]
         backend.normalizer = normalizers.Sequence([*number_rule(), *own])
         backend.add_special_tokens([AddedToken(NUM_TOKEN, normalized=True, special=True)])
@@ -46,7 +45,35 @@ def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerF
     tokenizer = with_backend(base, backend)
     spellings = reader_spellings(tokenizer.backend_tokenizer)
     _check(base, tokenizer, spellings)
+    guard_added_tokens(tokenizer)
     return tokenizer, spellings
+
+
+def guard_added_tokens(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Keep the rule out of added tokens that hold a number, such as `<3>`, and out of those that are added later.
+
+    It goes on the instance, since only the generic class is sure to load without numvalue.
+    """
+    if NUM_TOKEN in tokenizer.added_tokens_encoder and has_number_rule(tokenizer):
+        backend = tokenizer.backend_tokenizer
+        backend.add_tokens(_unnormalized(backend))
+        tokenizer._add_tokens = partial(_add_tokens, tokenizer)
+
+
+def _add_tokens(tokenizer: PreTrainedTokenizerBase, tokens: list[Any], special_tokens: bool = False) -> int:
+    safe = [_as_written(token) if find_numbers(str(token)) else token for token in tokens]
+    return int(type(tokenizer)._add_tokens(tokenizer, safe, special_tokens))
+
+
+def _unnormalized(backend: Tokenizer) -> list[AddedToken]:
+    tokens = backend.get_added_tokens_decoder().values()
+    return [_as_written(token) for token in tokens if token.normalized and find_numbers(token.content)]
+
+
+def _as_written(token: str | AddedToken) -> AddedToken:
+    """The rule would write `<num>` into a normalized token's own text."""
+    kept = ("single_word", "lstrip", "rstrip", "special") if isinstance(token, AddedToken) else ()
+    return AddedToken(str(token), normalized=False, **{name: getattr(token, name) for name in kept})
 
 
 def without_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerFast, list[bytes]]:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from numvalue.numerals import DIGITS, find_numbers
+from numvalue.numerals import DIGITS, NO_NUM, find_numbers
 
 PAD, EOS = "<pad>", "<eos>"
 _PHRASE_SHARE = 0.001  # of the texts: how often a phrase must occur to become one token
@@ -22,7 +22,7 @@ def build_tokenizer(texts: Iterable[str], *, vocab_size: int = 2048) -> PreTrain
     unknown. A digit takes the space before it. `vocab_size` is an upper bound, but the 256 bytes, the
     digits and the two special tokens are always there.
     """
-    return tokenizer_of([_cut_at_numbers(text) for text in texts], vocab_size)
+    return tokenizer_of([_cut_at_numbers(text.replace(NO_NUM, "")) for text in texts], vocab_size)
 
 
 def tokenizer_of(texts: list[list[str]], vocab_size: int) -> PreTrainedTokenizerFast:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import SafetensorError, safe_open
 from transformers import TrainingArguments
 
 from numvalue import processes
@@ -50,10 +51,13 @@ def check_intact(checkpoint: Checkpoint) -> None:
     names = ["optimizer.bin" if (path / "optimizer.bin").exists() else "optimizer.pt", "scheduler.pt"]  # FSDP's: .bin
     names += ["rng_state.pth"] if count == 1 else [f"rng_state_{rank}.pth" for rank in range(count)]
     names += [name for name in ("scaler.pt", "pytorch_model_fsdp.bin") if (path / name).exists()]
+    names += sorted(each.name for each in path.iterdir() if each.suffix in (".safetensors", ".json"))
     damaged = [name for name in names if not _readable(path / name)]
     needed = {"global_step", "log_history", "train_batch_size", "stateful_callbacks"}
     if not (isinstance(state, dict) and needed <= set(state) and state["global_step"] == checkpoint.step):
         damaged.append(_STATE_FILE)
+    if not has_model(path) or not any(name.endswith(".safetensors") for name in names):
+        damaged.append("model.safetensors" if has_model(path) else "config.json")
     if damaged:
         raise NumValueError(
             f"{path / damaged[0]} is missing or damaged. Restore it, or delete {path} to go on from the "
@@ -71,7 +75,7 @@ def saving(folder: Path, step: int) -> Iterator[None]:
         mark.touch()
 
     processes.on_main(begin)
-    with processes.together():
+    with processes.together(), record.watching_disk(folder):
         yield
     processes.on_main(mark.unlink)
 
@@ -113,9 +117,14 @@ def _delete(path: Path) -> None:
 def _readable(path: Path) -> bool:
     """`torch.save` writes a zip file, with a checksum for each part."""
     try:
+        if path.suffix == ".json":
+            return json.loads(path.read_bytes()) is not None
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt"):
+                return True
         with zipfile.ZipFile(path) as archive:
             return archive.testzip() is None
-    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile):
+    except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, SafetensorError):
         return False
 
 

@@ -64,15 +64,15 @@ class Terms(TrainerCallback):
         return {**means, _FALLBACKS: fallbacks} if fallbacks else means
 
 
-def check_weights(weights: Iterable[Tensor], step: int) -> None:
+def check_finite(tensors: Iterable[Tensor], what: str, step: int) -> None:
     """A step with finite gradients can still overflow. Every process must call this."""
-    if not all(processes.gather(all(bool(own_shard(weight.detach()).isfinite().all()) for weight in weights))):
-        _diverged(step, "the weights")
+    if not all(processes.gather(all(bool(own_shard(each.detach()).isfinite().all()) for each in tensors))):
+        _diverged(step, what)
 
 
 def _diverged(step: int, what: str) -> NoReturn:
     raise NumValueError(
-        f"Training diverged at step {step}. Not finite: {what}. Nothing of that step was saved. "
+        f"Training diverged at step {step}. Not finite: {what}. No final model was saved. "
         "Start again with a lower learning rate."
     )
 

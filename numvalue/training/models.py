@@ -19,7 +19,7 @@ from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.loading import load
 from numvalue.lora.config import import_peft, lora_config
 from numvalue.modeling.configuration import OPTIONS, NumValueConfig
-from numvalue.modeling.start import place_attention_obstacle
+from numvalue.modeling.start import place_attention_obstacle, probing
 from numvalue.pretrained import load_config, load_model, load_tokenizer, refuse_adapter
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT, token_bytes
@@ -170,7 +170,7 @@ def _fresh(settings: Backbone, stored: PreTrainedConfig | None, tokenizer: PreTr
     kinds = (StrictDataclassError, ValueError, TypeError, RuntimeError, ImportError)
     with explaining(f"backbone.config gives no working {model_type}. Mend it:", "", *kinds):
         backbone = AutoModelForCausalLM.from_config(cls(**values), **model_options(settings))
-        with torch.no_grad():  # many sizes that do not fit each other show only here
+        with torch.no_grad(), probing(backbone):  # many sizes that do not fit each other show only here
             backbone(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
     if settings.init != "default":
         embedding, head = backbone.get_input_embeddings().weight, backbone.get_output_embeddings().weight

@@ -2,18 +2,19 @@
 
 import copy
 import os
-import re
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from numvalue.data.files import read_text
+from numvalue.data.text import read_text
 from numvalue.errors import NumValueError, check_version, suggest
 from numvalue.modeling.configuration import without_unused
 from numvalue.training.recipe import FORMAT_VERSION, LONGER_KEYS, Recipe
+from numvalue.training.yaml_text import parse_yaml
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -22,37 +23,12 @@ _BUILT_IN = Path(__file__).parents[1] / "recipes"
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-3` as a number, as YAML 1.2 does, and refuses a key that stands twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} stands twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), "-+0123456789")
-
-
-def _parse(text: str, place: object) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise NumValueError(f"{place}{line}: not valid YAML ({problem}). Mend it there.") from None
-
-
 def parse_override(text: str) -> tuple[str, Any]:
     """`training.seed=3` as a dotted key and a value, which is read as YAML."""
     key, equals, value = text.partition("=")
     if not equals or not key.strip():
         raise NumValueError(f"--set {text}: write it as key=value, such as training.learning_rate=1e-3.")
-    return key.strip(), _parse(value, f"--set {text}")
+    return key.strip(), parse_yaml(value, f"--set {text[:200]}", key.strip())
 
 
 def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None) -> Recipe:
@@ -83,19 +59,35 @@ def read_yaml(kind: str, source: str | os.PathLike[str], built_in: Path) -> Any:
     paths = {path.stem: path for path in built_in.glob("*.yaml")}
     if not (path := paths.get(str(source), Path(source))).is_file():
         raise NumValueError(f"There is no {kind} file or built-in {kind} {source}. {suggest(str(source), paths)}")
-    return _parse(read_text(path), f"{kind.capitalize()} {source}")
+    return parse_yaml(read_text(path), f"{kind.capitalize()} {source}")
 
 
 def validated(cls: type[_Model], content: dict[str, Any], place: str) -> _Model:
     try:
-        return cls.model_validate(content)
+        checked = cls.model_validate(content)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        found = "" if problem["type"] in ("value_error", "missing") else f", not {problem['input']!r}"
+        found = "" if problem["type"] in ("value_error", "missing") else f", not {reprlib.repr(problem['input'])}"
         end = "" if message.endswith("?") else "."
-        raise NumValueError(f"{place}{key and f', {key}'}: {message}{found}{end}") from None
+        raise NumValueError(f"{place}{key and f', {key}'}: {message[:1000]}{found}{end}") from None
+    for key in _taken_for_numbers(content, checked):
+        raise NumValueError(f"{place}, {key}: expected a number, not a yes or no. Write one.")
+    return checked
+
+
+def _taken_for_numbers(given: Any, checked: Any, *keys: object) -> Iterator[str]:
+    """The keys at which pydantic has read True as 1, or False as 0."""
+    checked = dict(checked) if isinstance(checked, BaseModel) else checked
+    if isinstance(given, bool) and type(checked) in (int, float):
+        yield ".".join(map(str, keys))
+    elif isinstance(given, dict) and isinstance(checked, dict):
+        for key in given.keys() & checked.keys():
+            yield from _taken_for_numbers(given[key], checked[key], *keys, key)
+    elif isinstance(given, list) and isinstance(checked, list):
+        for pair in zip(given, checked, strict=False):
+            yield from _taken_for_numbers(*pair, *keys)
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:

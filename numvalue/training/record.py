@@ -5,6 +5,7 @@ import logging
 import platform
 import shlex
 import shutil
+from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from numvalue import processes
 from numvalue.errors import NumValueError, explaining
 from numvalue.eval.report import LONGER_FILE, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, headline
-from numvalue.folders import in_use, partial_path, read_json, write_json, writing
+from numvalue.folders import drafted, in_use, naming_full_disk, partial_path, read_json, write_json, writing
 from numvalue.lora.record import hub_id
 from numvalue.modeling.card import ANY_NAME, CARD_FILE, usage
 from numvalue.pretrained import MODEL_MARKS
@@ -70,9 +71,8 @@ def _facts(folder: Path) -> dict[str, Any]:
 
 def start(folder: Path, recipe: Recipe, seed: int, built_in: str | None) -> None:
     """The recipe comes first: with it alone, the run can be resumed."""
-    draft = partial_path(folder / RECIPE_FILE)
-    save_recipe(recipe, draft)
-    draft.replace(folder / RECIPE_FILE)
+    with drafted(folder / RECIPE_FILE) as draft:
+        save_recipe(recipe, draft)
     packages = _PACKAGES if recipe.lora is None else (*_PACKAGES, "peft")
     versions = {"python": platform.python_version(), **{name: version(name) for name in packages}}
     facts = {"seed": seed, "processes": processes.count(), "versions": versions, "sha256": digests(recipe)}
@@ -108,14 +108,19 @@ def resume_command(folder: Path, count: int) -> str:
     return f"{launcher}numvalue train --out {shlex.quote(str(folder))} --resume"
 
 
+def watching_disk(folder: Path) -> AbstractContextManager[None]:
+    return naming_full_disk(folder, f"Then go on with: {resume_command(folder, processes.count())}")
+
+
 def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Replace the folder's model, and remove the former one's scores.
 
     The config goes first and comes last, so a folder that has one holds a whole model.
     """
     draft = partial_path(folder / "model")
-    model.save_pretrained(draft)  # not trainer.save_model, which adds a pickle
-    tokenizer.save_pretrained(draft)
+    with watching_disk(folder):
+        model.save_pretrained(draft)  # not trainer.save_model, which adds a pickle
+        tokenizer.save_pretrained(draft)
     for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, LONGER_FILE, PLOT_FILE, *MODEL_MARKS):
         (folder / name).unlink(missing_ok=True)
     for path in sorted(draft.iterdir(), key=lambda path: path.name in MODEL_MARKS):

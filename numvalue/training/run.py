@@ -107,6 +107,7 @@ def run_recipe(
 
     with ExitStack() as stack:
         stack.enter_context(interrupts.handled())
+        stack.enter_context(record.watching_disk(folder))
         with processes.together():
             if processes.is_main():
                 stack.enter_context(reserved(folder))
@@ -114,14 +115,16 @@ def run_recipe(
         trained = f"{model.num_parameters(only_trainable=True):,}"
         logger.info("Training %s parameters in %s, from step %d.", trained, folder, start.step)
         if start.step < trainer.last_step:
-            model, step = _fit(trainer, start), trainer.state.global_step
+            model, step, best = _fit(trainer, start), trainer.state.global_step, trainer.state.best_model_checkpoint
         else:
             step = start.step
             trainer.rotate(best := start.best(folder))
-            if arguments.load_best_model_at_end and best:
-                model = load(best, **model_options(settings.backbone))[0]
+        if arguments.load_best_model_at_end and best:
+            model = model.cpu()  # to make room on the device
+            model = load(best, **model_options(settings.backbone))[0]
+        if start.step == step or (arguments.load_best_model_at_end and best):
             model.to(arguments.device)
-        model.eval()
+        trainer.check_outputs(model.eval(), step)
         vars(model.config).pop("use_cache", None)  # Trainer turns it off, even where only a nested config has it
         model.config.get_text_config().use_cache = True
         if start.weights != folder:

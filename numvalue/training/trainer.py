@@ -33,7 +33,7 @@ from numvalue.training.blocks import CompiledBlocks
 from numvalue.training.checkpoints import Interrupts
 from numvalue.training.data import Batches, loader_options
 from numvalue.training.fsdp import WholeCopy
-from numvalue.training.logs import Terms, check_weights
+from numvalue.training.logs import Terms, check_finite
 from numvalue.training.optimizer import muon_optimizer
 from numvalue.training.recipe import Method, Recipe
 
@@ -142,8 +142,19 @@ class RecipeTrainer(Trainer):
             torch.manual_seed(self.args.seed + processes.rank())  # its own dropout
         with self._schedule.stack:
             self.train(resume_from_checkpoint=None if checkpoint is None else str(checkpoint.path))
-        check_weights(self.model.parameters(), self.state.global_step)
+        check_finite(self.model.parameters(), "the weights", self.state.global_step)
         return self.model if self._whole is None else self._whole.update(self.model).to(self.args.device)
+
+    @torch.no_grad()
+    def check_outputs(self, model: PreTrainedModel, step: int) -> None:
+        """Finite weights can still be so large that the logits overflow, and after the last step no loss shows it."""
+        rows = self._periodic.rows[:1] or [self.train_dataset[0]]
+        batch = {name: each.to(self.args.device) for name, each in self.data_collator(rows).items()}
+        with self.accelerator.autocast():
+            check_finite([self._batch_loss(model, model, batch, None)["loss"]], "the model's outputs", step)
+
+    def _load_best_model(self) -> None:
+        """Left to the caller: `Trainer` skips in silence the weights that a checkpoint stores under other names."""
 
     def rotate(self, best: str | Path | None) -> None:
         processes.on_main(lambda: checkpoints.rotate(Path(self.args.output_dir), self._keep, best))
@@ -226,7 +237,7 @@ class RecipeTrainer(Trainer):
         step, folder = self.state.global_step, Path(self.args.output_dir)
         if step == self._saved_step:  # saving again would spoil a whole checkpoint for a while
             return
-        check_weights(self.model.parameters(), step)
+        check_finite(self.model.parameters(), "the weights", step)
         with checkpoints.saving(folder, step):
             super()._save_checkpoint(model, trial)
         self._saved_step = step

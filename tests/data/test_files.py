@@ -1,5 +1,7 @@
+import json
 import tracemalloc
 
+import pandas as pd
 import pytest
 
 from numvalue import NumValueError
@@ -12,6 +14,7 @@ JSONL = (
     '{"prompt": "agent", "completion": "007", "id": 4}\n'
     '{"prompt": 12, "completion": 1e3}\n'
 )
+FRAME = pd.DataFrame({"prompt": ["price, in €:", "agent", "12"], "completion": ["1.50", "007", "1e3"]})
 ADD = "add_Integer_Integer_Integer"
 
 
@@ -38,7 +41,13 @@ def read_file(tmp_path):
         ("a.csv", " Completion ;PROMPT;id\n1.50;price, in €:;1\n007;agent;2\n1e3;12;3"),
         ("a.csv", 'prompt, completion\n"price, in €:", 1.50\nagent, "007"\n12, 1e3\n'),
         ("a.tsv", "prompt\tcompletion\nprice, in €:\t1.50\nagent\t007\n12\t1e3\n"),
+        ("a.txt", "prompt\tcompletion\r\nprice, in €:\t1.50\r\nagent\t007\r\n12\t1e3".encode("utf-16")),
         ("a.jsonl", JSONL),
+        ("a.jsonl", JSONL.encode("cp1252")),
+        ("a.json", JSONL.encode("utf-16")),
+        ("a.json", f'{{"version": 1, "data": [{",".join(JSONL.splitlines())}]}}'),
+        ("a.json", json.dumps(FRAME.to_dict("list"))),
+        *(("a.json", FRAME.to_json(orient=each)) for each in ("columns", "index", "split", "table", "records")),
         ("a.jsonl", "\ufeff" + JSONL.replace("\n", "\r\n\r\n")),
         ("a.json", f"[{','.join(JSONL.splitlines())}]"),
     ],
@@ -71,14 +80,20 @@ def test_other_column_names_line_breaks_and_labels(read_file):
         ("a.jsonl", f'{{"prompt": "x", "completion": 1, "task": "{ADD}"}}', "needs a 'length'"),
         ("a.jsonl", "\n", "holds no examples"),
         ("a.csv", CSV + "a,1,000\n", "line 5: 3 fields, but the header has 2"),
-        ("a.csv", CSV + '"two\nlines",1\nlonely\n', "line 7: there is no 'completion'"),
-        ("a.csv", CSV + "a,\n", "line 5: 'completion' is"),
+        ("a.csv", CSV + '"two\nlines",1\nlonely\n', "line 7: the row ends before its 'completion'"),
+        ("a.csv", CSV + "a,\n", "line 5: 'completion' is empty"),
+        ("a.csv", CSV + "a,#N/A\n", "line 5: 'completion' is #N/A, the error of a spreadsheet"),
+        ("a.jsonl", '{"prompt": "#DIV/0!", "completion": 1}', "line 1: 'prompt' is #DIV/0!"),
+        ("a.jsonl", JSONL + r'{"prompt": "\ud83d", "completion": 1}', "line 4: .* is half of a character"),
+        pytest.param("a.json", "[" * 100_000, "nested too deeply", id="deep"),
+        ("a.json", '{"input": {"0": "a"}, "output": {"0": 1}}', "there is no 'prompt', only 'input', 'output'"),
+        ("a.json", '{"prompt": ["a", "b"], "completion": [1]}', "its lists differ in length"),
+        ("a.json", '{"train": [{"prompt": 1}], "test": [{"prompt": 2}]}', "records under 'train' and 'test'"),
         ("a.csv", CSV + '"open,1\nb,2\n', "line 5: not valid CSV"),
         ("a.csv", "input,output\na,1\n", "line 1 is 'input,output'.*prompt_column"),
         ("a.csv", "prompt,completion,Prompt\na,1,b\n", "two columns are named 'prompt'"),
         ("a.csv", CSV + "completion,prompt\n2,b\n", "line 5 is a second header"),
         ("a.csv", "prompt,completion,\nAdd 1,000 and 2,1002\n", "3 fields, but the header has 2"),
-        ("a.jsonl", b"\n" * 10_000 + JSONL.encode("cp1252"), "line 10001: this is not UTF-8"),
         ("a.xlsx", "", "ends in .jsonl"),
         ("a.json", '{"add": {}}', "'add' is not a NUPA task"),
         (
@@ -94,7 +109,8 @@ def test_a_malformed_file_is_refused_with_the_place(read_file, name, content, me
 
 
 @pytest.mark.parametrize("name", ["items.json", "items.jsonl"])
-def test_a_file_is_not_held_beside_its_examples(tmp_path, name):
+def test_a_file_is_not_held_beside_its_examples(tmp_path, name, monkeypatch):
+    monkeypatch.setattr("numvalue.data.text._SAMPLE", 10_000)  # a fixed cost, which only a far larger file would hide
     items = (Example(f"{'1' * 2000} + {n} =", " 1", task=ADD, length=n % 50) for n in range(2000))
     nupa.write(items, tmp_path / name)
 
@@ -122,3 +138,33 @@ def test_a_write_that_fails_leaves_no_file(tmp_path):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(NumValueError, match=r"gone\.csv: No such file"):
         read(tmp_path / "gone.csv")
+
+
+@pytest.mark.parametrize(
+    ("rows", "prompts"),
+    [
+        ('"Hello" has how many letters?\t5\n', ['"Hello" has how many letters?']),
+        ('"Open\t1\nsix feet, 2"\t2\n', ['"Open', 'six feet, 2"']),
+        ('"Say ""hi""\nnow"\t1\n', ['Say "hi"\nnow']),
+    ],
+)
+def test_a_tsv_file_is_read_with_or_without_a_spreadsheets_quoting(read_file, rows, prompts):
+    assert [each.prompt for each in read_file("a.tsv", "prompt\tcompletion\n" + rows)] == prompts
+
+
+@pytest.mark.parametrize(
+    ("content", "warning"),
+    [
+        ("prompt;completion\na;1,250\nb;0,125\n", "line 3: '0,125' may have a decimal comma"),
+        ("prompt;completion\na;1,250\nb;7\n", "line 2: '1,250' may have a decimal comma"),
+        ('prompt,completion\na,"3,5"\n', "line 2: '3,5' may have a decimal comma"),
+        ('prompt,completion\na,"1,250"\nb,None\nc,NA\n', ""),
+        ("prompt;completion\nnext: 98,99,100,101;5\n", "line 2: '98,99,100,101' is read as '98 and 99100101'"),
+        ("prompt;completion\n400,405,410,415,420 then;5\n", "is read as '400405410415420'"),
+        ("prompt;completion\n$34,567,890,123,456.50 or 1,000,000,000,000,000 on days 4,5,6;5\n", ""),
+    ],
+)
+def test_commas_that_may_be_misread_get_a_warning_and_amounts_none(read_file, caplog, content, warning):
+    read_file("a.csv", content)
+
+    assert warning in caplog.text and bool(caplog.text) == bool(warning)

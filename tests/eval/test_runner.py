@@ -18,7 +18,7 @@ SUMS = [Example("1 + 2 =", " 3", task=ADD, length=1), Example("12 + 7 = ", "19",
 
 def record(task, length, right):
     scores = {"exact_match": right, "digit_match": float(right), "dlength": 0}
-    return {"task": task, "length": length, "finished": True, "prediction": "1", **scores}
+    return {"task": task, "completion": "x", "length": length, "finished": True, "prediction": "1", **scores}
 
 
 def shown(results):
@@ -63,7 +63,7 @@ def test_rows_have_the_tokenizers_own_ids_whatever_it_was_last_asked(tokenizer):
     rows = encode(examples, tokenizer, PreTrainedConfig())
 
     assert rows == [
-        (tokenizer.encode(each.prompt), [*tokenizer.encode(each.completion), tokenizer.eos_token_id], ())
+        (tokenizer.encode(each.prompt), [*tokenizer.encode(each.completion), tokenizer.eos_token_id], (), 0)
         for each in examples
     ]
 

@@ -121,14 +121,43 @@ def test_an_adapter_with_its_own_row_in_a_tied_output_layer(make_backbone, make_
     assert [total] == pytest.approx(expected)
 
 
-def test_a_space_at_the_contexts_end_is_left_to_the_model(make_model, tokenizer):
-    options = {"until": ["@@"], "max_gen_toks": 5}
-
-    bare, spaced = NumValueLM(make_model(), tokenizer).generate_until(requests(("1 =", options), ("1 = ", options)))
-
-    assert spaced == bare.removeprefix(" ") != ""
-
-
 def test_an_option_that_would_be_ignored_is_refused(make_model, tokenizer):
     with pytest.raises(NumValueError, match="no option peft"):
         NumValueLM(make_model(), tokenizer, peft="adapter")
+
+
+@pytest.mark.parametrize(
+    ("context", "until", "written", "answer", "steps"),
+    [
+        ("12 + 7 = ", " ", " 19 more", "19", 5),
+        ("12 + 7 =  ", "@", "  19", "19", 9),
+        ("12 + 7 = ", "@", "xy", "y", 9),  # the space is written, whatever the model prefers
+        ("List:", "\n2.", "1. a\n2. b c d e f", "1. a", 10),
+    ],
+)
+def test_an_answer_continues_the_whole_context_and_ends_at_its_stop_string(
+    make_model, tokenizer, context, until, written, answer, steps
+):
+    model, tokens, calls = make_model(), tokenizer.encode(written), []
+
+    def prefer(layer, args, logits):
+        calls.append(tokens[len(calls)] if len(calls) < len(tokens) else tokenizer.eos_token_id)
+        bonus = torch.zeros(logits.shape[-1])
+        bonus[tokenizer.convert_tokens_to_ids("Ġ")] = 100
+        bonus[calls[-1]] = 200
+        return logits + bonus
+
+    model.get_output_embeddings().register_forward_hook(prefer)
+
+    found = NumValueLM(model, tokenizer).generate_until(requests((context, {"until": [until], "max_gen_toks": 20})))
+
+    assert found == [answer] and len(calls) <= steps
+
+
+def test_an_automatic_batch_size_is_probed_at_the_requests_length(make_model, tokenizer):
+    model, widths = make_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, args, out: widths.append(out.shape[1]))
+
+    NumValueLM(model, tokenizer, batch_size="auto", max_batch_size=2).loglikelihood(requests(("12 + 7 =", " 19")))
+
+    assert max(widths) == len(tokenizer.encode("12 + 7 = 19"))

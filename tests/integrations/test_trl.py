@@ -175,3 +175,22 @@ for name in ("trl", "lm_eval"):
     printed = run_python(code)
 
     assert "pip install 'PATH_TO_CLONE[trl]'" in printed and "numvalue[lm-eval] @ git+" in printed
+
+
+def test_a_mixture_of_experts_keeps_its_balance_loss(make_model, make_backbone, make_trainer):
+    trainer = make_trainer(
+        make_model(make_backbone("mixtral", num_local_experts=2, router_aux_loss_coef=0.5)), logging_steps=1
+    )
+
+    trainer.train()
+
+    log = trainer.state.log_history[0]
+    assert log["loss_router"] > 0.4
+    assert log["loss"] == pytest.approx(sum(log[f"loss_{each}"] for each in ("emb", "proj", "rec", "router")), rel=1e-3)
+
+
+def test_a_model_given_by_name_is_loaded_in_float32_as_in_trl(make_model, make_trainer, tokenizer, tmp_path):
+    make_model().bfloat16().save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+
+    assert make_trainer(tmp_path / "model").model.dtype == torch.float32

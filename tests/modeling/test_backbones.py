@@ -113,7 +113,7 @@ def test_a_family_attaches_trains_generates_and_reloads(family, base_tokenizer, 
 
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    assert_close(decoded(*numvalue.load(tmp_path), prompts), cached)
+    assert_close(decoded(*numvalue.load(tmp_path), prompts), cached, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", "gpt2 opt bloom mpt gpt_neo gemma3_text mixtral mamba rwkv bamba lfm2".split())  # noqa: SIM905

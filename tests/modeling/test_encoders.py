@@ -36,7 +36,8 @@ class LengthEncoder(nn.Module):
 
 
 def test_different_values_get_different_vectors(model):
-    assert torch.pdist(model.embed_numbers(VALUES)).min() > 1e-3
+    values = ["0", "7", "-7", "12.5", "1e3"] if model.config.encoder == "quantile" else VALUES  # it reads no spelling
+    assert torch.pdist(model.embed_numbers(values)).min() > 1e-3
 
 
 def test_spellings_of_one_value_get_one_vector(model):
@@ -65,13 +66,13 @@ def test_encoder_scale_sizes_both_vectors_and_is_saved(make_model, encode, tmp_p
     assert_close(scaled.projected.norm(dim=1), 3 * usual.projected.norm(dim=1))
 
 
-def test_a_long_number_does_not_lengthen_the_short_ones_gru_runs(make_model):
-    model, steps = make_model(encoder="gru"), []
-    model.num_encoder.network.whole.register_forward_pre_hook(lambda _, args: steps.append(args[0][..., 0].numel()))
+def test_a_long_number_does_not_lengthen_the_short_ones_gru_runs(make_model, monkeypatch):
+    model, steps, cell = make_model(encoder="gru"), [], torch.gru_cell
+    monkeypatch.setattr(torch, "gru_cell", lambda inputs, *rest: steps.append(len(inputs)) or cell(inputs, *rest))
 
     model.embed_numbers([*map(str, range(100)), "9" * 1000])
 
-    assert sum(steps) <= 100 * 16 + 1000
+    assert sum(steps) == 190 + 1000
 
 
 @pytest.mark.parametrize("numbers", ["12", [1.5], ["1 2"]])

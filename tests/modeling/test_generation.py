@@ -230,3 +230,38 @@ def test_a_refused_mode_is_also_found_in_the_models_own_settings(model, tokenize
     model.generation_config.prefill_chunk_size = 2
     with pytest.raises(NumValueError, match="prefill_chunk_size"):
         model.generate(**tokenizer("1 + 1 =", return_tensors="pt"), max_new_tokens=2)
+
+
+def writing(tokens, width):
+    """A logits processor that makes the model write these."""
+    return lambda ids, scores: scores.index_fill(1, torch.tensor(tokens[ids.shape[1] - width]), 1e4)
+
+
+@pytest.mark.parametrize(
+    ("stop", "expected"), [("Step 2", " 1 Step 2"), ("1 Step 2 m", " 1 Step 2 m"), ("7", " 1 Step 2 more")]
+)
+def test_a_stop_string_matches_across_num(make_model, tokenizer, stop, expected):
+    ids, tokens = tokenizer("7", return_tensors="pt")["input_ids"], tokenizer.encode(" 1 Step 2 more")
+    options = {"max_new_tokens": len(tokens), "logits_processor": [writing(tokens, ids.shape[1])]}
+
+    written = make_model().generate(ids, stop_strings=[stop], tokenizer=tokenizer, **options)
+
+    assert tokenizer.decode(written[0], skip_special_tokens=True) == "7" + expected
+
+
+def test_a_cache_goes_on_after_generate_has_cropped_its_last_step(model, tokenizer):
+    ids = tokenizer("12 + 7 =", return_tensors="pt")["input_ids"]
+    exact, further = (model.generate(ids, **{**FULL, "max_new_tokens": count}) for count in (4, 5))
+    further[CACHE].crop(-1)  # as on MPS and compiled CUDA, where generate() learns of the end one step late
+    more = torch.cat([exact.sequences, ids], 1)
+
+    assert_close(*(model.generate(more, **FULL, **{CACHE: each[CACHE]}).logits for each in (further, exact)))
+
+
+def test_phi3_generates_across_the_length_at_which_its_rope_changes(make_model, make_backbone, tokenizer):
+    factors = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+    model = make_model(make_backbone("phi3", rope_parameters=factors, original_max_position_embeddings=12))
+    ids, tokens = tokenizer("12 + 7 =", return_tensors="pt")["input_ids"], tokenizer.encode(" 1 2 3 4 5")
+    options = {**FULL, "logits_processor": [writing(tokens, ids.shape[1])]}
+
+    assert_close(*(model.generate(ids, use_cache=each, **options).logits for each in (True, False)), **CLOSE)

@@ -57,8 +57,8 @@ def test_the_shared_prefix_equals_two_full_passes(make_backbone, make_model, enc
     assert whole == again
     assert model.last_second_pass.kind == ("full" if sharing == "none" else "shared_prefix")
     assert (rerun == whole) == (sharing == "none")
-    if side == "right" and sharing == "by row":  # three rows emit a number, and the longest answer sets the width
-        assert rerun == (3, (batch["labels"] >= 0).sum(1).max())
+    if side == "right" and sharing == "by row":  # the longest answer sets the width, which is rounded up
+        assert rerun == (4, 12) and 8 < (batch["labels"] >= 0).sum(1).max() <= 12
     assert_close(fast, plain, atol=1e-4, rtol=1e-4)
 
 
@@ -86,7 +86,7 @@ def test_any_batch_gives_the_reference_with_or_without_logits(make_backbone, mak
 
 def test_in_eval_mode_the_logits_at_padding_are_the_projected_ones_too(model, encode):
     fast = model(**encode(*ROWS)).logits
-    assert model.last_second_pass.kind == "shared_prefix"
+    assert model.last_second_pass.kind == ("shared_prefix" if model.config.given_digits else "full")
     model.config.second_pass = "full"
 
     assert_close(fast, model(**encode(*ROWS)).logits, atol=1e-4, rtol=1e-4)

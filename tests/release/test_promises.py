@@ -66,6 +66,7 @@ def test_a_stored_recipe_trains(version):
 @pytest.mark.parametrize("version", ["version-1"], indirect=True)
 def test_a_stored_study_gives_its_page_without_training(version):
     recorded = Path("study.md").read_text(encoding="utf-8")
+    recorded = recorded.replace("(+0.000 to +0.000)", "(no interval)")  # one of no width was a wrong result
 
     app(["compare", "study.yaml", "--out", "."], standalone_mode=False)
 

@@ -1,8 +1,10 @@
 """The figures on a study's page."""
 
 import pytest
+from matplotlib.font_manager import fontManager
 from scipy import stats
 
+from numvalue.eval.plots import drawing
 from numvalue.studies.page import paired, write_page
 from numvalue.studies.results import Result, Scores, mape
 from numvalue.studies.study import Study
@@ -35,7 +37,7 @@ def test_runs_are_paired_by_seed(page):
     text = page({1: result("0000"), 2: result("1100"), 3: result("1000")}, {2: result("1110"), 1: result("1000")})
 
     assert "| base | 3 | 0.250 ± 0.250 |" in text
-    assert "| +0.250 (+0.250 to +0.250) | 4 | 9 | 1.5 | n/a |" in text
+    assert "| +0.250 (no interval) |" in text and "| 4 | 9 | 1.5 | n/a |" in text
     assert "Not yet run: other (seed 3)." in text and "†" not in text
 
 
@@ -43,6 +45,23 @@ def test_one_seed_is_paired_by_item_and_marked(page):
     text = page({1: result("0011")}, {1: result("1111")})
 
     assert "+0.500 (-0.419 to +1.419) †" in text and "† One seed." in text
+
+
+def test_runs_that_get_nothing_right_have_no_interval(page):
+    assert "+0.000 (no interval) †" in page({1: result("0000")}, {1: result("0000")})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_label_that_no_font_has_is_drawn_as_code_points(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(
+        "matplotlib.font_manager.fontManager.ttflist", [f for f in fontManager.ttflist if f.name == "DejaVu Sans"]
+    )
+
+    with drawing(tmp_path / "a.png") as axes:
+        axes.set_yticks([0, 1], ["加法", "é"])
+
+    assert [label.get_text() for label in axes.get_yticklabels()] == [r"\u52a0\u6cd5", "é"]
+    assert "No installed font has" in caplog.text
 
 
 def test_scores_on_other_items_are_not_paired(page):

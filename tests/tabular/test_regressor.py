@@ -12,6 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from numvalue import NumValueError, NumValueRegressor
+from numvalue.tabular import fitting
 
 SMALL = {"backbone.config.num_hidden_layers": 1, "backbone.config.hidden_size": 16, "backbone.config.n_inner": 32}
 SMALL |= {"training.eval_steps": 1000, "training.learning_rate": 0.02, "training.muon.learning_rate": 0.03}
@@ -78,11 +79,20 @@ def test_it_learns_from_every_kind_of_cell_with_calibrated_intervals(fitted, tmp
             asked()
 
 
-def test_it_stops_early_on_noise_and_keeps_its_best_weights():
+def test_it_stops_early_on_noise_and_keeps_its_best_weights(monkeypatch):
     rng = np.random.default_rng(0)
+    errors, judge = [], fitting._Stopper.on_evaluate
+
+    def noted(stopper, *args, **kwargs):
+        errors.append((stopper._error(), stopper._error))
+        judge(stopper, *args, **kwargs)
+
+    monkeypatch.setattr(fitting._Stopper, "on_evaluate", noted)
+
     noise = small(400, overrides={**SMALL, "training.eval_steps": 5}).fit(rng.random((60, 3)), rng.normal(size=60))
 
-    assert noise._ensemble.facts.steps[0] < 200 and noise.predict(rng.random((200, 3))).std() < 0.6
+    seen, now = [error for error, _ in errors], errors[0][1]()
+    assert noise._ensemble.facts.steps[0] < 200 and now == pytest.approx(min(seen)) and now < seen[-1]
 
 
 def test_it_works_in_a_pipeline_and_leaves_the_global_generators_alone():

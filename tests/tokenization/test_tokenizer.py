@@ -1,5 +1,6 @@
 import json
 import pickle
+from copy import deepcopy
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from transformers import (
     Qwen2Tokenizer,
 )
 
+import numvalue
 from numvalue import NumValueConfig, NumValueError, build_tokenizer, find_numbers
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.values import spelling_table
@@ -182,3 +184,22 @@ def with_own_num_token():
 def test_a_tokenizer_that_would_be_wrong_is_refused_with_the_reason(make, reason):
     with pytest.raises(NumValueError, match=reason):
         add_number_rule(make())
+
+
+def test_a_token_with_a_number_that_is_added_later_keeps_its_text(make_model, tokenizer, tmp_path):
+    make_model().save_pretrained(tmp_path)
+    tokenizer.add_tokens(["<3>"])
+    tokenizer.backend_tokenizer.add_tokens(["<4>"])  # as in a tokenizer that AutoTokenizer has loaded
+    assert tokenizer.decode(tokenizer.encode("<3>"), skip_special_tokens=True) == "<3>"
+    tokenizer.save_pretrained(tmp_path)
+    loaded = numvalue.split_digits(numvalue.load(tmp_path)[1])
+    loaded.add_tokens(["<5>"])
+
+    assert loaded.batch_decode([[each] for each in loaded.encode("<3><4><5>")]) == ["<3>", "<4>", "<5>"]
+
+
+def test_a_response_template_is_kept(make_backbone, base_tokenizer):
+    base = deepcopy(base_tokenizer)
+    base.response_template = {"fields": {"content": {"close": "<eos>"}}}
+
+    assert numvalue.attach(make_backbone(), base)[1].response_template == base.response_template

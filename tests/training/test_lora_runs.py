@@ -25,7 +25,7 @@ def recipe(tiny_recipe, make_backbone, base_tokenizer, tmp_path):
 
 
 def weights(folder):
-    (path,) = Path(folder).glob("*.safetensors")
+    (path,) = Path(folder).glob("*model.safetensors")
     return load_file(path)
 
 

@@ -157,7 +157,7 @@ def test_a_folder_in_which_a_run_is_still_training_is_refused(tiny_recipe):
     numvalue.train(tiny_recipe, out="run")
     handler = signal.getsignal(signal.SIGINT)
 
-    with reserved(Path("run")), pytest.raises(NumValueError, match="still training in run"):
+    with reserved(Path("run")), pytest.raises(NumValueError, match="still writing to run"):
         numvalue.train(out="run", resume=True)
     assert signal.getsignal(signal.SIGINT) is handler
 

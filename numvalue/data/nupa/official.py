@@ -37,14 +37,13 @@ def write(examples: Iterable[Example], path: str | os.PathLike[str]) -> None:
     """Write NUPA items to a new file: in the official layout (`.json`) or as JSON Lines (`.jsonl`)."""
     path = check_target(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with writing(path) as file:
+    with writing(path, new=True) as file:
         if path.suffix.lower() == ".jsonl":
             keys = ("prompt", "completion", "task", "length")
             file.writelines(json.dumps({key: getattr(example, key) for key in keys}) + "\n" for example in examples)
         else:
             json.dump(_to_layout(examples), file, indent=1)
             file.write("\n")
-        check_target(path)  # another writer may have finished first
 
 
 def _to_layout(examples: Iterable[Example]) -> dict[str, dict[str, list[str]]]:

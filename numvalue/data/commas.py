@@ -1,0 +1,57 @@
+"""Warn of commas that the number grammar likely reads otherwise than the writer meant."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+
+from numvalue.data.example import Example, context_of
+from numvalue.errors import shorten
+from numvalue.numerals import find_numbers
+
+logger = logging.getLogger(__name__)
+
+_RUN = re.compile(r"(?<![0-9])[0-9]++(?:,[0-9]++)++")
+_AMOUNT = re.compile(r"[1-9][0-9]{0,2}(?:,[0-9]{3})+")
+_PLAUSIBLE = len("99,999,999,999,999")
+_ONE_NUMBER = re.compile(r"\s*[-+−]?(?:[0-9]+|[0-9]{1,3}(?:\.[0-9]{3})+)(?:,[0-9]+)?\s*%?\s*")
+
+
+def warn_of_series(texts: Iterable[tuple[str, str]]) -> None:
+    """Of runs such as `98,99,100,101`, whose values would be read as fewer and greater ones. Each text has a place."""
+    found = [(place, run) for place, text in texts if "," in text for run in _RUN.findall(text) if _is_misread(run)]
+    if found:
+        place, run = found[0]
+        logger.warning(
+            "%s: %s is read as %s, since a comma before three digits marks thousands. %d such run(s) of commas look "
+            "like no amount. If they are series, put a space after each comma.",
+            place,
+            shorten(run),
+            shorten(" and ".join(number.text.replace(",", "") for number in find_numbers(run)), 80),
+            len(found),
+        )
+
+
+def warn_of_examples(examples: Iterable[Example]) -> None:
+    texts = ((each, text) for each in examples for text in (*context_of(each), each.completion))
+    warn_of_series((each.origin or "An example", text) for each, text in texts)
+
+
+def warn_of_decimal_commas(examples: Sequence[Example], *, semicolons: bool) -> None:
+    """Where all prompts or all completions are one number each. Beside `semicolons`, even `1,250` is in doubt."""
+    for part in ("prompt", "completion"):
+        if all(_ONE_NUMBER.fullmatch(getattr(each, part)) for each in examples):
+            cells = [(each.origin, getattr(each, part)) for each in examples if "," in getattr(each, part)]
+            certain = [cell for cell in cells if not _AMOUNT.fullmatch(cell[1].strip(" -+−%"))]
+            for place, text in (certain or cells * semicolons)[:1]:
+                logger.warning(
+                    "%s: %s may have a decimal comma, but numvalue reads 1,250 as 1250, and 0,125 as 0 and 125. "
+                    "If the file has decimal commas, save it with decimal points.",
+                    place,
+                    shorten(text),
+                )
+
+
+def _is_misread(run: str) -> bool:
+    if _AMOUNT.fullmatch(run):
+        return len(run) > _PLAUSIBLE and not run.endswith(",000")
+    return any("," in number.text for number in find_numbers(run))
