@@ -13,6 +13,9 @@ logger = logging.getLogger(__name__)
 _RUN = re.compile(r"(?<![0-9])[0-9]++(?:,[0-9]++)++")
 _AMOUNT = re.compile(r"[1-9][0-9]{0,2}(?:,[0-9]{3})+")
 _PLAUSIBLE = len("99,999,999,999,999")
+_SPACED = re.compile(
+    r"\s*[-−]?[0-9]{1,3}(?:[\u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?\s*"
+)  # as a spreadsheet groups digits
 _ONE_NUMBER = re.compile(r"\s*[-+−]?(?:[0-9]+|[0-9]{1,3}(?:\.[0-9]{3})+)(?:,[0-9]+)?\s*%?\s*")
 
 
@@ -36,9 +39,16 @@ def warn_of_examples(examples: Iterable[Example]) -> None:
     warn_of_series((each.origin or "An example", text) for each, text in texts)
 
 
-def warn_of_decimal_commas(examples: Sequence[Example], *, semicolons: bool) -> None:
+def warn_of_number_formats(examples: Sequence[Example], *, semicolons: bool) -> None:
     """Where all prompts or all completions are one number each. Beside `semicolons`, even `1,250` is in doubt."""
     for part in ("prompt", "completion"):
+        for each in (each for each in examples if _SPACED.fullmatch(getattr(each, part))):
+            logger.warning(
+                "%s: %r is read as several numbers. If it is one, leave out its spaces.",
+                each.origin,
+                getattr(each, part),
+            )
+            break
         if all(_ONE_NUMBER.fullmatch(getattr(each, part)) for each in examples):
             cells = [(each.origin, getattr(each, part)) for each in examples if "," in getattr(each, part)]
             certain = [cell for cell in cells if not _AMOUNT.fullmatch(cell[1].strip(" -+−%"))]

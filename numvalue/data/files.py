@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import chain, repeat
@@ -11,17 +10,16 @@ from typing import Any
 
 import pandas as pd
 
-from numvalue.data.commas import warn_of_decimal_commas, warn_of_examples
+from numvalue.data.commas import warn_of_examples, warn_of_number_formats
 from numvalue.data.example import ASSISTANT, Example, paired
 from numvalue.data.nupa.official import from_layout
 from numvalue.data.nupa.tasks import TASKS
-from numvalue.data.records import SeveralValues, json_lines, listed, parse_json
-from numvalue.data.tables import MissingColumn, column_key, open_table
+from numvalue.data.records import SeveralValues, holds_a_list, json_lines, listed, parse_json
+from numvalue.data.tables import CELL_ERRORS, MissingColumn, column_key, open_table
 from numvalue.data.text import read_text
 from numvalue.errors import NumValueError, shorten
 
 _NO_CELL = object()  # past the end of a short row
-_CELL_ERROR = re.compile(r"\s*(#(N/A|NAME\?|(DIV/0|NULL|NUM|REF|VALUE|SPILL|CALC|ERROR)!)|Err:5[0-9]{2})\s*")
 _USUAL = ("prompt", "completion")
 _KNOWN = (_USUAL, ("messages",), ("question", "answer"))  # tried in turn, unless other names are asked for
 _OTHER_NAMES = "If yours have other names, set prompt_column and completion_column."
@@ -40,15 +38,15 @@ def read(
     if (suffix := path.suffix.lower()) in (".csv", ".tsv", ".txt"):
         with open_table(path, choices, _OTHER_NAMES) as (header, delimiter, rows):
             examples = [_example(_record(header, row), origin, columns) for origin, row in rows]
-    elif suffix in (".jsonl", ".ndjson"):
+    elif suffix in (".jsonl", ".ndjson") and not holds_a_list(path):
         examples = [_example(record, origin, columns) for origin, record in json_lines(path)]
-    elif suffix == ".json":
+    elif suffix in (".json", ".jsonl", ".ndjson"):
         examples = _from_json(path, columns, [name for names in choices for name in names])
     else:
         raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
     if not examples:
         raise NumValueError(f"{path} holds no examples. Add rows with a {columns[0]!r} and a {columns[1]!r}.")
-    warn_of_decimal_commas(examples, semicolons=delimiter == ";")
+    warn_of_number_formats(examples, semicolons=delimiter == ";")
     warn_of_examples(examples)
     return examples
 
@@ -105,7 +103,7 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
         value = record.get(column, fields[column_key(column)])
         if value is _NO_CELL:
             raise NumValueError(f"{origin}: the row ends before its {column!r}. Fill that in, or remove the row.")
-        if isinstance(value, str) and _CELL_ERROR.fullmatch(value):
+        if isinstance(value, str) and value.strip().casefold() in CELL_ERRORS:
             raise NumValueError(
                 f"{origin}: {column!r} is {value.strip()}, the error of a spreadsheet's formula. "
                 "Mend that cell, or remove the row."

@@ -38,6 +38,11 @@ def parse_json(text: str, path: Path, line: int = 1) -> Any:
         ) from None
 
 
+def holds_a_list(path: Path) -> bool:
+    with open_text(path) as file:
+        return file.read(100).lstrip().startswith("[")
+
+
 def json_lines(path: Path) -> Records:
     with open_text(path) as file:
         for number, line in enumerate(file, 1):

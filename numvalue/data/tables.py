@@ -19,6 +19,11 @@ from numvalue.folders import writing
 logger = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[str, list[str]]]  # each with its place in the file
+#: What a spreadsheet saves for a formula that has failed, in lower case.
+CELL_ERRORS = frozenset(
+    ["#n/a", "#name?", *(f"#{name}!" for name in ("div/0", "null", "num", "ref", "value", "spill", "calc", "error"))]
+)
+_TOTALS = ("total", "totals", "grand total", "sum")
 _DELIMITERS = ",;\t|"
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _SIGNED = re.compile(r"\s*[-+](?:[0-9.,]+(?:[eE][-+]?[0-9]+)?%?|inf)?\s*")
@@ -112,7 +117,7 @@ def _rows(lines: Iterable[str], above: int, header: list[str], delimiter: str, p
     quote = None if delimiter == "\t" and _quotes_are_text(path) else '"'
     reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=padded, strict=True)
     keys, origin, empty = [*map(column_key, header)], f"{path}, line {above + 2}", []
-    names = set(keys)
+    names, total = set(keys), ""
     try:
         for row in reader:
             row[:1] = [cell.removeprefix("\ufeff") for cell in row[:1]]  # where two files were joined
@@ -124,6 +129,7 @@ def _rows(lines: Iterable[str], above: int, header: list[str], delimiter: str, p
             if not "".join(row).strip():
                 empty += [origin] * (len(row) > 1 or len(header) == 1)
             elif column_key(row[0]) not in names or sorted(own := [*map(column_key, row[: len(keys)])]) != sorted(keys):
+                total = origin if column_key(row[0]).rstrip(":") in _TOTALS else ""
                 yield origin, row
             elif own != keys:
                 raise NumValueError(f"{origin} is a second header, with the columns in another order. Match the first.")
@@ -132,6 +138,8 @@ def _rows(lines: Iterable[str], above: int, header: list[str], delimiter: str, p
             origin = f"{path}, line {above + 2 + reader.line_num}"
     except csv.Error as error:
         raise NumValueError(f"{origin}: not valid CSV ({error}). Close each quote, and double those inside.") from None
+    if total and not quiet:
+        logger.warning("%s looks like a row of totals, and is read as data. If it is one, remove it.", total)
     if empty and not quiet:
         logger.warning(
             "%d row(s) have no filled cell, and are not read as data. The first is %s.", len(empty), empty[0]

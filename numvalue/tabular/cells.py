@@ -1,6 +1,7 @@
 """What a table's cells say: their texts, and the numbers in them."""
 
 import re
+import unicodedata
 from contextlib import suppress
 from datetime import date
 from typing import Any
@@ -8,14 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from numvalue.data.tables import CELL_ERRORS
 from numvalue.numerals import NUMBER, SKIPPED
 
 #: Among measurements these stand for a missing one. In a column of words they are words.
-MISSING = frozenset(["", "-", "?", "#n/a", "n/a", "na", "nan", "none", "null", "<na>"])
+MISSING = frozenset(["", "-", "?", "n/a", "na", "nan", "none", "null", "<na>"]) | CELL_ERRORS
 _NUMBERS = re.compile(f"{SKIPPED}|(?P<number>{NUMBER})")
 _PLAIN = re.compile(r"[-+]?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|[-+]?inf(?:inity)?", re.IGNORECASE)
 # Spellings that spreadsheets use, and that the grammar of running text reads otherwise.
 _RESPELLED = [
+    (re.compile(r"[\uff0c-\uff0e\uff10-\uff19]"), lambda match: unicodedata.normalize("NFKC", match[0])),  # full width
     (re.compile(r"^\((\W?[0-9.,]+)\)$"), r"-\1"),  # an accountant's (12.50)
     (re.compile(r"^([0-9.,]+)-$"), r"-\1"),
     (re.compile(r"^[-−–]([$€£¥₹] ?)"), r"\1-"),

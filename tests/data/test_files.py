@@ -45,6 +45,7 @@ def read_file(tmp_path):
         ("a.jsonl", JSONL),
         ("a.jsonl", JSONL.encode("cp1252")),
         ("a.json", JSONL.encode("utf-16")),
+        ("a.jsonl", FRAME.to_json(orient="records", indent=2)),
         ("a.json", f'{{"version": 1, "data": [{",".join(JSONL.splitlines())}]}}'),
         ("a.json", json.dumps(FRAME.to_dict("list"))),
         *(("a.json", FRAME.to_json(orient=each)) for each in ("columns", "index", "split", "table", "records")),
@@ -76,7 +77,7 @@ def test_other_column_names_line_breaks_and_labels(read_file):
             '{"prompt": "x", "completion": 1, "completion": 2}',
             "line 1: the key 'completion' stands twice",
         ),
-        ("a.jsonl", "[1, 2]", "line 1: expected an object"),
+        ("a.jsonl", "[1, 2]", "record 1: expected an object"),
         ("a.jsonl", f'{{"prompt": "x", "completion": 1, "task": "{ADD}"}}', "needs a 'length'"),
         ("a.jsonl", "\n", "holds no examples"),
         ("a.csv", CSV + "a,1,000\n", "line 5: 3 fields, but the header has 2"),
@@ -156,6 +157,8 @@ def test_a_tsv_file_is_read_with_or_without_a_spreadsheets_quoting(read_file, ro
     ("content", "warning"),
     [
         ("prompt;completion\na;1,250\nb;0,125\n", "line 3: '0,125' may have a decimal comma"),
+        ("prompt;completion\na;1\u00a0250\n", "is read as several numbers"),
+        ("prompt,completion\na,1\nb,2\nTotal,3\n", "line 4 looks like a row of totals"),
         ("prompt;completion\na;1,250\nb;7\n", "line 2: '1,250' may have a decimal comma"),
         ('prompt,completion\na,"3,5"\n', "line 2: '3,5' may have a decimal comma"),
         ('prompt,completion\na,"1,250"\nb,None\nc,NA\n', ""),
@@ -164,7 +167,7 @@ def test_a_tsv_file_is_read_with_or_without_a_spreadsheets_quoting(read_file, ro
         ("prompt;completion\n$34,567,890,123,456.50 or 1,000,000,000,000,000 on days 4,5,6;5\n", ""),
     ],
 )
-def test_commas_that_may_be_misread_get_a_warning_and_amounts_none(read_file, caplog, content, warning):
+def test_what_may_be_misread_gets_a_warning_and_an_amount_none(read_file, caplog, content, warning):
     read_file("a.csv", content)
 
     assert warning in caplog.text and bool(caplog.text) == bool(warning)

@@ -109,3 +109,11 @@ def test_a_skewed_target_gets_a_root_that_can_be_undone(shape, power, unit):
 
     assert transform.power == power and transform.apply(values).std() == pytest.approx(1)
     assert transform.undo(transform.apply(values)) == pytest.approx(values, rel=1e-9, abs=0)
+
+
+def test_a_spreadsheets_error_is_a_missing_number_and_full_width_digits_are_digits():
+    assert [split(cell, 1) for cell in ("#DIV/0!", "#VALUE!", "\uff12\uff0e\uff15")] == [
+        ([], ""),
+        ([], ""),
+        ([2.5], ""),
+    ]
