@@ -43,3 +43,8 @@ def test_a_tokenizer_whose_rule_lacks_the_mark_is_refused(request):
 
     with pytest.raises(numvalue.NumValueError, match="attach to the backbone anew"):
         numvalue.complete(model, tokenizer, ["Option <nonum>3"])
+
+
+def test_a_mark_that_no_number_follows_is_refused(make_model, tokenizer):
+    with pytest.raises(numvalue.NumValueError, match="no number follows <nonum>"):
+        numvalue.complete(make_model(), tokenizer, ["<nonum>Option 3"])

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -21,7 +22,7 @@ from numvalue.losses.targets import IGNORE
 from numvalue.modeling.configuration import drops_digits, has_num_token
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.values import past_limit, safe_digits, spelling_table
-from numvalue.numerals import DIGITS, NO_NUM, find_numbers, parse_numeral
+from numvalue.numerals import DIGITS, NO_NUM, NUMBER, find_numbers, parse_numeral
 from numvalue.tokenization.spelling import reader_spellings
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ NOT_FINITE = (
     "Train it again with a lower learning rate, or load it in float32."
 )
 _SPELLINGS: WeakKeyDictionary[PreTrainedTokenizerBase, torch.Tensor] = WeakKeyDictionary()
+_STRAY_MARK = re.compile(f"{NO_NUM}(?! ?{NUMBER})")
 _READ_AT_ONCE = 1024  # rows
 
 
@@ -114,6 +116,9 @@ def _with_marks(
     examples: Sequence[Example], marked: Example, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
 ) -> Sequence[Example]:
     """Only the rule for `<num>` knows the mark of a label. A model without that token gets the bare text."""
+    for example in examples:
+        if any(_STRAY_MARK.search(text) for text in (*context_of(example), example.completion)):
+            raise NumValueError(f"{_place(example)}: no number follows {NO_NUM}. Write it as in 'Option {NO_NUM}3'.")
     if not has_num_token(config):
         logger.warning(
             "%s: this model has no <num>, so %s is left out. A digit loss covers labels too.", _place(marked), NO_NUM

@@ -4,6 +4,7 @@ A cell is some *measurements*, which are numbers at like places in all cells, an
 So `74 bhp` is one measurement and the category `bhp`.
 """
 
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -70,7 +71,10 @@ class Column(BaseModel):
         """The measurements (N, K), with NaN for a missing one, and the rests."""
         if len(self.measurements) == 1 and (plain := plain_numbers(cells)) is not None:
             return plain[:, None], [""] * len(cells)
-        return _parted(texts_of(cells), len(self.measurements))
+        texts = texts_of(cells)
+        if len(self.measurements) == 1:
+            _refuse_decimal_commas(self.name, texts)
+        return _parted(texts, len(self.measurements))
 
     @property
     def kind(self) -> str:
@@ -93,9 +97,15 @@ def _measurement_count(name: str, texts: list[str]) -> int:
     counts = [len(values) for values, _ in parts.values() if values]
     if not counts or len({rest for values, rest in parts.values() if values or rest}) > max(len(parts) / 2, 1):
         return 0
-    if (comma := next(filter(DECIMAL_COMMA.fullmatch, parts), None)) and not any(map(DECIMAL_POINT.fullmatch, parts)):
-        raise NumValueError(
-            f"The column {name!r} has {shorten(comma)}, which looks like a decimal comma. Write a point, as "
-            "pandas.read_csv does with decimal=','. If it is a list, put a space after each comma."
-        )
+    if not any(map(DECIMAL_POINT.fullmatch, parts)):
+        _refuse_decimal_commas(name, parts)
     return int(np.quantile(counts, 0.9, method="higher"))
+
+
+def _refuse_decimal_commas(name: str, texts: Iterable[str]) -> None:
+    if comma := next((text for text in texts if "," in text and DECIMAL_COMMA.fullmatch(text)), None):
+        raise NumValueError(
+            f"The column {name!r} has {shorten(comma)}, which looks like a decimal comma. Write a point: "
+            "pandas.read_csv does so with decimal=',', but only in cells without a unit. numvalue fit and predict take "
+            "--decimal comma. If it is a list, put a space after each comma."
+        )

@@ -154,8 +154,9 @@ class Ensemble:
         scores = self.facts.scores
         if (rank := math.ceil(round((len(scores) + 1) * coverage, 9))) > len(scores):
             raise NumValueError(
-                f"{len(scores)} held-out rows can vouch for a coverage of {len(scores) / (len(scores) + 1):.4g} at "
-                f"most, not {coverage}. Ask for less, or fit more rows or more models."
+                f"The intervals were calibrated on {len(scores)} rows, which vouch for a coverage of "
+                f"{len(scores) / (len(scores) + 1):.4g} at most, not {coverage}. "
+                "Ask for less, or fit more rows or more models."
             )
         return scores[rank - 1]
 

@@ -12,12 +12,13 @@ from typing import Any, Literal
 import pandas as pd
 
 from numvalue.data.tables import MissingColumn, column_key, csv_cell, open_table, without_apostrophe
-from numvalue.errors import NumValueError, explaining, needs_extra, shorten, suggest
+from numvalue.errors import NumValueError, explaining, needs_extra, shorten
 from numvalue.folders import drafted
 from numvalue.tabular.cells import DECIMAL_COMMA, DECIMAL_POINT, EITHER_MARK, with_decimal_point
 
 Decimal = Literal["point", "comma"]
 PIECE = 4096  # rows
+_ADD_IT = "Check the spelling, or add what is missing: each of these columns is needed."
 
 
 def is_parquet(path: Path) -> bool:
@@ -32,10 +33,10 @@ class TableFile:
         signs: dict[re.Pattern[str], str] = {}
         for piece in self.pieces(quiet=False):
             self.rows, self.header = self.rows + len(piece), list(piece.columns)
-            if decimal is None and not is_parquet(path):
+            if decimal is None:
                 _note_marks(piece, signs)
         if not self.rows:
-            raise NumValueError(f"{path} has no rows. Add some below its header.")
+            raise NumValueError(f"{path} has no rows. Add some.")
         self.decimal = decimal or self._decimal(signs)
 
     def pieces(self, *, quiet: bool = True) -> Iterator[pd.DataFrame]:
@@ -43,7 +44,7 @@ class TableFile:
         if is_parquet(self.path):
             yield from self._parquet_pieces()
             return
-        with open_table(self.path, (self._names,), "Check the names.", quiet=quiet) as (header, self.delimiter, rows):
+        with open_table(self.path, (self._names,), _ADD_IT, quiet=quiet) as (header, self.delimiter, rows):
             while some := list(islice(rows, PIECE)):
                 cells = [(row + [""] * len(header))[: len(header)] for _, row in some]
                 yield pd.DataFrame(cells, index=[origin for origin, _ in some], columns=header, dtype=object)
@@ -60,9 +61,8 @@ class TableFile:
         with explaining(f"Cannot read {self.path}:", "Check the path and the file.", OSError, arrow.ArrowException):
             file = arrow.parquet.ParquetFile(self.path)
             present = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-            for name in self._names:
-                if column_key(name) not in map(column_key, present):
-                    raise MissingColumn(f"{self.path} has no column {name!r}. {suggest(name, present) or 'Add it.'}")
+            if lacking := [name for name in self._names if column_key(name) not in map(column_key, present)]:
+                raise MissingColumn(f"{self.path} has no column {' or '.join(map(repr, lacking))}. {_ADD_IT}")
             for batch in file.iter_batches(PIECE, columns=present):
                 piece = batch.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
                 yield piece.set_axis([f"{self.path}, row {done + at}" for at in range(1, len(piece) + 1)])
@@ -82,15 +82,18 @@ class TableFile:
 
 def _note_marks(piece: pd.DataFrame, signs: dict[re.Pattern[str], str]) -> None:
     """For each way of spelling a number, the first cell that shows it."""
-    cells = piece.to_numpy()
+    cells = piece.to_numpy(object)
     for pattern in {DECIMAL_COMMA, DECIMAL_POINT, EITHER_MARK} - signs.keys():
-        if (at := next((at for at, cell in enumerate(cells.flat) if pattern.fullmatch(cell)), None)) is not None:
+        found = (at for at, cell in enumerate(cells.flat) if isinstance(cell, str) and pattern.fullmatch(cell))
+        if (at := next(found, None)) is not None:
             signs[pattern] = f"{shorten(cells.flat[at])} ({piece.index[at // cells.shape[1]]})"
 
 
 @contextmanager
 def table_writer(path: Path, like: TableFile) -> Iterator[Callable[[pd.DataFrame], None]]:
     """A function that appends rows. The file appears when it is whole, and is spelled as `like` is."""
+    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".json", ".jsonl"):
+        raise NumValueError(f"Cannot write {path} in that format. End its name in .csv, .tsv or .parquet.")
     with (
         drafted(path, new=True) as draft,
         _parquet_writer(draft) if is_parquet(path) else _text_writer(draft, like) as write,

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from numvalue.errors import NumValueError, needs_extra, suggest
+from numvalue.errors import NumValueError, needs_extra
 from numvalue.tabular import storage
 from numvalue.tabular.ensemble import Ensemble, Prediction, Settings
 from numvalue.tabular.prompts import Oddities
@@ -95,9 +95,7 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
         table, named = _table(X)
         if named and self._ensemble.facts.named:
             for name in (name for name in self.feature_names_in_ if name not in table):
-                raise NumValueError(
-                    f"X lacks the column {name!r}, which fit had. Add it. {suggest(name, table.columns)}".strip()
-                )
+                raise NumValueError(f"X lacks the column {name!r}, which fit had. Add it, with the same spelling.")
             table = table[self.feature_names_in_]
         elif table.shape[1] != self.n_features_in_:
             raise NumValueError(

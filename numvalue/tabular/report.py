@@ -89,7 +89,8 @@ def scores(true: np.ndarray, ours: Prediction, others: dict[str, np.ndarray], co
 
 def table(results: dict[str, Any]) -> Table:
     ours = results["methods"][OURS]
-    grid = Table(title=f"On {results['items']:,} held-out rows", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 2))
+    rows = "held-out rows" if len(results["methods"]) > 1 else "rows"  # without baselines, they may be any
+    grid = Table(title=f"On {results['items']:,} {rows}", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 2))
     grid.add_column("")
     covers = [f"Coverage of {ours['interval']:.0%}"] if "coverage" in ours else []
     for title in (*(title for title, _ in NUMERIC.values()), *covers):

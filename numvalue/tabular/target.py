@@ -31,10 +31,13 @@ def target_values(cells: pd.Series) -> np.ndarray:
         values = np.array([found[0] if found and rest in (usual, "+") else np.nan for found, rest in parts])
     if len(bad := np.flatnonzero(~np.isfinite(values))):
         text, others = texts_of(cells.iloc[bad[:1]])[0], f" So it is in {len(bad) - 1} more row(s)." * (len(bad) > 1)
-        problem = f"{shorten(text)} is not a finite number" if text else "is missing (NaN or empty)"
-        raise NumValueError(
-            f"{place_of(cells, int(bad[0]))}: the target {problem}.{others} Write it like -1234.5, or remove the row."
+        remedy = (
+            "Choose a column of numbers without units"
+            if len(bad) == len(cells)
+            else "Write it like -1234.5, or remove the row"
         )
+        problem = f"{shorten(text)} is not a finite number" if text else "is missing (NaN or empty)"
+        raise NumValueError(f"{place_of(cells, int(bad[0]))}: the target {problem}.{others} {remedy}.")
     return values
 
 
@@ -51,7 +54,9 @@ class Transform(BaseModel):
     def of(cls, values: np.ndarray) -> Self:
         """The mildest root that leaves little skew."""
         if values.min() == values.max():
-            raise NumValueError(f"The target is {values[0]:g} in every row, so there is nothing to learn. Check it.")
+            raise NumValueError(
+                f"The target is {values[0]:g} in every row, so there is nothing to learn. Choose another column."
+            )
         origin = 0.0 if 0 <= values.min() <= np.ptp(values) / 10 else float(values.min())
         for power in _POWERS:
             roots = (chosen := cls(origin=origin, size=values.max() - origin, power=power)).apply(values)

@@ -56,6 +56,11 @@ def test_fit_reports_what_it_saved_and_predict_keeps_every_row(cli, monkeypatch)
         assert list(found["prediction"]) == pytest.approx(expected, rel=1e-5)
         assert list(found["TOWN"][:2]) == ["Århus", "=1+1" if "parquet" in out else "'=1+1"]
 
+    cli("predict", "run", "b.csv", "--out", "commas.parquet")  # its cells stay text, with their commas
+    cli("predict", "run", "commas.parquet", "--out", "again.parquet")
+    assert list(pd.read_parquet("again.parquet")["numvalue_prediction"]) == pytest.approx(expected, rel=1e-5)
+    assert "End its name in .csv" in cli("predict", "run", "a.csv", "--out", "x.xlsx", status=2).err
+
     new.drop(columns="TOWN").to_csv("e.csv")
     assert "no header names the column 'town'" in cli("predict", "run", "e.csv", "--out", "x.csv", status=2).err
     assert "exists" in cli("predict", "run", "a.csv", "--out", "a.csv", status=2).err

@@ -73,7 +73,8 @@ def test_it_learns_from_every_kind_of_cell_with_calibrated_intervals(fitted, tmp
         (lambda: fitted.predict(table[:0]), "X is empty"),
         (lambda: fitted.predict(table[:2].assign(note=["a", "b c " * 900])), "Row 1: the row has .* context"),
         (lambda: fitted.predict_interval(table, 90), "coverage is 90"),
-        (lambda: fitted.predict_interval(table, 0.999), "200 held-out rows can vouch"),
+        (lambda: fitted.predict_interval(table, 0.999), "calibrated on 200 rows"),
+        (lambda: fitted.predict(table[:2].assign(power="74,5 bhp")), "looks like a decimal comma"),
     ):
         with pytest.raises(NumValueError, match=message):
             asked()
