@@ -17,7 +17,7 @@ from numvalue.data.example import Messages, paired
 from numvalue.errors import NumValueError
 from numvalue.inference.rows import NOT_FINITE, Row, check_limits, check_tokenizer, context_length, encode, evaluating
 from numvalue.modeling.backbone import Select
-from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.configuration import NumValueConfig, drops_digits
 from numvalue.modeling.layout import Layout
 
 _FREE_PADDING = 32  # tokens, which cost less than another pass
@@ -175,9 +175,11 @@ def completion_logits(
     def select(states: Tensor) -> Tensor:
         return states[tuple(each.to(states.device) for each in places)][None]
 
-    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False, **options}
+    # No real token sees the padding on its right, and masking it would cost the fast causal kernel.
+    attended = mask if drops_digits(model.config) else torch.ones_like(mask)
+    inputs = {"input_ids": ids, "attention_mask": attended, "use_cache": False, **options}
     if isinstance(model.config, NumValueConfig):
-        readable = None if model.config.num_token else ~scored  # no <num> parts the two texts
+        readable = mask if model.config.num_token else mask * ~scored  # no <num> parts the two texts
         given_mask = Layout.read(model, ids, mask, readable=readable).ending_by(starts * given)
         output = model(**inputs, readable=readable, given_mask=given_mask, select=select)
     else:
