@@ -1,7 +1,7 @@
 """`numvalue eval`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -55,15 +55,18 @@ def command(
         columns = {"prompt_column": prompt_column, "completion_column": completion_column}
         examples, model, tokenizer = load_with_examples(run, data, chat, **columns)
     folder = out or processes.on_main(lambda: new_folder(default))
-    chosen: dict[str, Any] = {
-        "tasks": tasks,
-        "min_length": min_length,
-        "max_length": max_length,
-        "per_length": per_length,
-    }
     try:
         results = numvalue.evaluate(
-            model, tokenizer, examples, **chosen, batch_size=batch_size, out=folder, sharded=True
+            model,
+            tokenizer,
+            examples,
+            tasks=tasks,
+            min_length=min_length,
+            max_length=max_length,
+            per_length=per_length,
+            batch_size=batch_size,
+            out=folder,
+            sharded=True,
         )
     except NumValueError:
         if not out and processes.is_main():

@@ -42,13 +42,12 @@ def warn_of_examples(examples: Iterable[Example]) -> None:
 def warn_of_number_formats(examples: Sequence[Example], *, semicolons: bool) -> None:
     """Where all prompts or all completions are one number each. Beside `semicolons`, even `1,250` is in doubt."""
     for part in ("prompt", "completion"):
-        for each in (each for each in examples if _SPACED.fullmatch(getattr(each, part))):
+        if spaced := next((each for each in examples if _SPACED.fullmatch(getattr(each, part))), None):
             logger.warning(
                 "%s: %r is read as several numbers. If it is one, leave out its spaces.",
-                each.origin,
-                getattr(each, part),
+                spaced.origin,
+                getattr(spaced, part),
             )
-            break
         if all(_ONE_NUMBER.fullmatch(getattr(each, part)) for each in examples):
             cells = [(each.origin, getattr(each, part)) for each in examples if "," in getattr(each, part)]
             certain = [cell for cell in cells if not _AMOUNT.fullmatch(cell[1].strip(" -+−%"))]

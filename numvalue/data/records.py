@@ -46,8 +46,9 @@ def holds_a_list(path: Path) -> bool:
 def json_lines(path: Path) -> Records:
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
-            if line := line.removeprefix("\ufeff").rstrip("\n") * bool(line.strip()):
-                yield f"{path}, line {number}", parse_json(line, path, number)
+            text = line.removeprefix("\ufeff").rstrip("\n")
+            if text and line.strip():
+                yield f"{path}, line {number}", parse_json(text, path, number)
 
 
 def listed(content: Any, columns: Collection[str], path: Path) -> list[Any] | None:

@@ -142,9 +142,8 @@ def _trained_rows(model: NumValueForCausalLM, asked: Any, saved: list[str]) -> d
 
 def note_tying(model: PreTrainedModel, config: Any) -> None:
     """peft shares trained rows between tied layers only if the outermost config says that they are tied."""
-    if isinstance(model, NumValueForCausalLM) and isinstance(
-        rows := getattr(config, "trainable_token_indices", None), dict
-    ):
+    rows = getattr(config, "trainable_token_indices", None)
+    if isinstance(model, NumValueForCausalLM) and isinstance(rows, dict):
         first, last = model.get_input_embeddings(), model.get_output_embeddings()
         layers = [module for name, module in model.named_modules() if name in rows]
         if first.weight is last.weight and first in layers and last not in layers:

@@ -161,9 +161,8 @@ class NumValueGenerationMixin(GenerationMixin):
         cache, mask, first = kwargs.get(CACHE), kwargs.get("attention_mask"), kwargs.get("is_first_iteration", False)
         state = recall(cache) if first else getattr(cache, _STATE, None)
         given = input_ids.new_zeros(len(input_ids), 1) if given_mask is None else given_mask
-        if (state is None or inputs.get(CACHE) is None) and new == input_ids.shape[
-            1
-        ]:  # Phi-3 drops its cache where its RoPE changes
+        uncached = state is None or inputs.get(CACHE) is None  # Phi-3 drops its cache where its RoPE changes
+        if uncached and new == input_ids.shape[1]:
             step = self._replay(input_ids, mask, kwargs.get("position_ids"), given, cached=cache is not None)
         elif state is not None and first:
             if state.dropped is not None:  # generate() has counted from the cache's length

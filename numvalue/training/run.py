@@ -122,8 +122,7 @@ def run_recipe(
         if arguments.load_best_model_at_end and best:
             model = model.cpu()  # to make room on the device
             model = load(best, **model_options(settings.backbone))[0]
-        if start.step == step or (arguments.load_best_model_at_end and best):
-            model.to(arguments.device)
+        model.to(arguments.device)
         trainer.check_outputs(model.eval(), step)
         vars(model.config).pop("use_cache", None)  # Trainer turns it off, even where only a nested config has it
         model.config.get_text_config().use_cache = True
