@@ -18,7 +18,7 @@ def explaining(before: str, after: str, *kinds: type[Exception]) -> Iterator[Non
         raise NumValueError(f"{before} {' '.join(str(error).split())[:1000].rstrip('.')}. {after}".strip()) from error
 
 
-class MissingExtra(NumValueError, ImportError):
+class MissingExtra(NumValueError, ModuleNotFoundError):
     """A library is not installed."""
 
 

@@ -12,18 +12,16 @@ import torch
 from torch import Tensor
 
 from numvalue import processes
-from numvalue.errors import NumValueError, shorten
+from numvalue.errors import NumValueError, needs_extra, shorten
 from numvalue.inference.rows import Row, check_tokenizer
 from numvalue.inference.scoring import Likelihood, inside_numbers, likelihoods, windows
-from numvalue.integrations import require
 from numvalue.integrations.steering import Steering
 from numvalue.loading import load
 from numvalue.tokenization.spelling import token_bytes
 
-require("lm_eval", "lm-eval")
-
-from lm_eval.api.registry import register_model
-from lm_eval.models.huggingface import HFLM
+with needs_extra("numvalue.integrations.lm_eval", "lm-eval"):
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.huggingface import HFLM
 
 __all__ = ["NumValueLM"]
 

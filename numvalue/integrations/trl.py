@@ -7,26 +7,21 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Trainer
 
 from numvalue.data.example import Example, paired
-from numvalue.errors import NumValueError
+from numvalue.errors import NumValueError, needs_extra
 from numvalue.inference.rows import check_limits, check_tokenizer, context_length, encode
-from numvalue.integrations import require
 from numvalue.loading import load
 from numvalue.losses.targets import IGNORE
+from numvalue.modeling import packing
 from numvalue.modeling.configuration import NumValueConfig
 
-require("trl", "trl")
-
-from trl import SFTTrainer
-from trl.data_utils import maybe_convert_to_chatml
+with needs_extra("numvalue.integrations.trl", "trl"):
+    from trl import SFTTrainer
+    from trl.data_utils import maybe_convert_to_chatml, pack_dataset
 
 __all__ = ["NumValueSFTTrainer"]
 
-_PACKED = "in packed rows a number would be projected from the text before its own"
 _OWN_LOSS = "the loss is the model's own. For digit losses, use attach(..., losses=...)"
 _REFUSED = {
-    "packing": _PACKED,
-    "eval_packing": _PACKED,
-    "padding_free": _PACKED,
     "label_smoothing_factor": _OWN_LOSS,
     "router_aux_loss_coef": _OWN_LOSS,
     "use_liger_kernel": "a fused loss would skip the passes that train the encoder and the projection",
@@ -37,7 +32,7 @@ class NumValueSFTTrainer(SFTTrainer):
     """Takes the arguments of `trl.SFTTrainer`, for a numvalue model with or without an adapter.
 
     The loss is on the completions, or on the assistant's turns of `messages`, so the other numbers are given.
-    A row longer than `max_length` is refused, not cut.
+    A row longer than `max_length` is refused, not cut. Packed rows see nothing of each other.
     """
 
     _trains_numvalue = True
@@ -63,6 +58,8 @@ class NumValueSFTTrainer(SFTTrainer):
             if hasattr(args, "model_init_kwargs"):
                 args.model_init_kwargs = None
         _check_model(model, processing_class, options.get("peft_config"))
+        if (asked := _packing_options(args)) and (reason := packing.obstacle(model)):
+            raise NumValueError(f"Leave out {asked[0]} for this model: {reason}.")
         if hasattr(args, "assistant_only_loss"):
             args.assistant_only_loss = False  # it always holds here, and TRL's way needs a template that it knows
         self._model_config = model.config
@@ -91,7 +88,7 @@ class NumValueSFTTrainer(SFTTrainer):
         return (loss, output) if return_outputs else loss
 
     def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, packing: bool, formatting_func: Any, dataset_name: str
+        self, dataset: Any, processing_class: Any, args: Any, pack: bool, formatting_func: Any, dataset_name: str
     ) -> Any:
         first = maybe_convert_to_chatml(dict(next(iter(dataset))))
         if formatting_func is not None and "messages" in first:
@@ -105,7 +102,17 @@ class NumValueSFTTrainer(SFTTrainer):
         uncut.max_length = None
         dataset = super()._prepare_dataset(dataset, processing_class, uncut, False, formatting_func, dataset_name)
         limits = {"max_length": args.max_length, "the model's context": context_length(self._model_config)}
-        return dataset.map(_check_length, fn_kwargs={"limits": limits, "name": dataset_name}, **options)
+        dataset = dataset.map(_check_length, fn_kwargs={"limits": limits, "name": dataset_name}, **options)
+        if not pack:
+            return dataset
+        if args.max_length is None:
+            raise NumValueError("Packing needs the length of a packed row. Set max_length.")
+        dataset = pack_dataset(dataset.select_columns(["input_ids", "labels"]), args.max_length, args.packing_strategy)
+        return dataset.shuffle(seed=args.seed) if args.shuffle_dataset else dataset
+
+
+def _packing_options(args: Any) -> list[str]:
+    return [name for name in ("packing", "eval_packing", "padding_free") if getattr(args, name, None)]
 
 
 def _check_arguments(args: Any, compute_loss_func: Any) -> None:
@@ -114,6 +121,8 @@ def _check_arguments(args: Any, compute_loss_func: Any) -> None:
         used["loss_type"] = _OWN_LOSS
     if (template := getattr(args, "chat_template_path", None)) and not os.path.isfile(template):
         used["chat_template_path"] = "only a file works. For another model's template, set tokenizer.chat_template"
+    if {"packing", "eval_packing"} & {*_packing_options(args)} and args.packing_strategy == "wrapped":
+        used["packing_strategy"] = "'wrapped' cuts rows anywhere, also inside a number"
     if compute_loss_func is not None:
         used["compute_loss_func"] = _OWN_LOSS
     for name, reason in used.items():

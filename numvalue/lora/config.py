@@ -9,9 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from numvalue.errors import NumValueError, explaining, suggest
+from numvalue.errors import NumValueError, explaining, needs_extra, suggest
 from numvalue.lora.record import Recorder
-from numvalue.modeling.card import PEFT_INSTALL_COMMAND
 from numvalue.modeling.compat import repacking_layers
 from numvalue.modeling.model import NumValueForCausalLM
 
@@ -20,10 +19,8 @@ if TYPE_CHECKING:
 
 
 def import_peft() -> Any:
-    try:
+    with needs_extra("LoRA", "peft"):
         return import_module("peft")
-    except ImportError as error:
-        raise NumValueError(f"LoRA needs peft. Install numvalue with that extra: {PEFT_INSTALL_COMMAND}") from error
 
 
 def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConfig":

@@ -1,7 +1,8 @@
 """One pass through any backbone, with our vectors in its embeddings."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from numvalue.errors import NumValueError
 from numvalue.losses.targets import Targets
 from numvalue.modeling.bias import check_implementation
-from numvalue.modeling.compat import around_backbone, eager
+from numvalue.modeling.compat import around_backbone, eager, repacking_layers
 from numvalue.modeling.feed import Feed
 
 Select = Callable[[Tensor], Tensor]
@@ -104,6 +105,32 @@ class _Hooks:
 def inject(embeddings: Tensor, ids: Tensor, num_token_id: int, vectors: Tensor) -> Tensor:
     """`vectors` in place of the embeddings of `<num>`, and added to the others."""
     return embeddings.masked_fill((ids == num_token_id).to(embeddings.device)[..., None], 0) + vectors.to(embeddings)
+
+
+@contextmanager
+def probing(backbone: Any, *, plainly: bool = False) -> Iterator[None]:
+    """For trial passes: in eval mode, with an attention that runs where the backbone is, and leaving no trace.
+
+    With `plainly`, the attention also has a backward pass and takes any dtype.
+    """
+    modes, repacking = {each: each.training for each in backbone.modules()}, repacking_layers(backbone)
+    config = backbone.config.get_text_config()
+    attention = config._attn_implementation
+    on_cpu = backbone.get_input_embeddings().weight.is_cpu
+    if stand_in := attention != "sdpa" if plainly else "flash" in str(attention) and on_cpu:
+        config._attn_implementation = "eager"
+    for layer in repacking:
+        layer.support_avx512bf16_for_cpu = False
+    backbone.eval()
+    try:
+        yield
+    finally:
+        if stand_in:
+            config._attn_implementation = attention
+        for layer in repacking:
+            layer.support_avx512bf16_for_cpu = True
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def router_loss(backbone: Any, output: Any, targets: Targets) -> Tensor | None:

@@ -30,13 +30,15 @@ class Bias(NamedTuple):
     heads: tuple[int, ...]  #: the size of each group
     offsets: Tensor  #: (B, H, Q, C) the part that is not learned
     tables: Tensor  #: (layers, H, 1, C)
+    apart: Tensor | None = None  #: in packed rows, (B, 1, Q, K) bool: the pairs from two documents
 
     def of_layer(self, layer: Tensor, states: Tensor) -> Tensor:
         """(B, H, Q, K), from the layer's index (1,) and its input, for the device and the dtype."""
         layer = layer.to(self.tables.device, non_blocking=True)
         table = self.offsets.to(states.device).add(self.tables.index_select(0, layer).to(states.device), alpha=GAIN)
         groups = zip(table.to(states.dtype).split(self.heads, 1), self.buckets, self.heads, strict=True)
-        return torch.cat([each.gather(3, at.to(each.device).expand(-1, size, -1, -1)) for each, at, size in groups], 1)
+        bias = torch.cat([each.gather(3, at.to(each.device).expand(-1, size, -1, -1)) for each, at, size in groups], 1)
+        return bias if self.apart is None else bias.masked_fill(self.apart.to(bias.device), -torch.inf)
 
 
 def attention_layers(backbone: nn.Module) -> list[Any]:

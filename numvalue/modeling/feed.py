@@ -25,6 +25,7 @@ class Feed(NamedTuple):
     place_history: Tensor | None = None  #: of these tokens and all before them, with `emitted_places`
     placed: Placed | None = None  #: with `place_attention`
     short: Shortening | None = None  #: with `given_digits=False`
+    firsts: Tensor | None = None  #: in packed rows, (B, T) bool: where a document begins
 
     @property
     def marks(self) -> Tensor | None:
@@ -40,14 +41,15 @@ class Feed(NamedTuple):
     def with_emitted_places(self, lengths: Tensor, table: Tensor, spellings: Tensor, before: Any) -> "Feed":
         """Add the emitted digits' place vectors. `lengths` (B, T) is 0 but at an emitted `<num>`."""
         assert self.vectors is not None
-        history = place_history(self.ids, lengths, spellings, before and before.place_history)
+        history = place_history(self.ids, lengths, spellings, before and before.place_history, self.firsts)
         added = place_vectors(history, table, self.ids.shape[1]).to(self.vectors)
         return self._replace(vectors=self.vectors + added, place_history=history)
 
     def with_place_attention(self, model: Any, tops: Tensor | None, before: Any) -> "Feed":
         """Add the marks, and their vectors. `tops` (B, T) holds each number's at its `<num>`."""
-        marks = model.reader.read(self.ids, self.mask, tops, before and before.marks)
+        marks = model.reader.read(self.ids, self.mask, tops, before and before.marks, self.firsts)
         placed, added = model.num_attention(marks, self.ids.shape[1])
+        placed = placed._replace(firsts=self.firsts)
         vectors = added if self.vectors is None else self.vectors + added.to(self.vectors)
         return self._replace(vectors=vectors, num_token_id=model.config.num_token_id, placed=placed)
 
@@ -88,7 +90,8 @@ def build_feed(
         tokens, owners, places = layout.places.to(vectors.device)
         added = F.embedding(places, encoded.places) * given[owners, None]  # a true place tells how many digits come
         vectors = vectors.flatten(0, 1).index_add(0, tokens, added.to(vectors)).view_as(vectors)
-    feed = Feed(layout.ids, layout.mask, layout.positions, vectors, config.num_token_id, short=short)
+    mask = layout.mask if layout.firsts is None else None  # with one, transformers would not look for documents
+    feed = Feed(layout.ids, mask, layout.positions, vectors, config.num_token_id, short=short, firsts=layout.firsts)
     if config.emitted_places and encoded.places is not None:
         predicted = stand_in and stand_in.lengths
         lengths = (layout.lengths if predicted is None else predicted).to(given.device)

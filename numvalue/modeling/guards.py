@@ -11,7 +11,6 @@ from numvalue.errors import NumValueError
 from numvalue.modeling.compat import eager, patch_peft
 
 _FUSED = ("fused_lm_head", "skip_logits")
-_PACKED = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 _LABELS_WITHHELD = (
     "The model was trained without labels, so L_emb and L_rec would be lost and the prompt's numbers would not "
     "be given. Pass labels= and use the returned loss. Trainer withholds the labels when it has a "
@@ -31,9 +30,7 @@ def check_shape(name: str, tensor: Tensor | None, input_ids: Tensor) -> None:
 
 
 @eager
-def check_text(
-    ids: Tensor, mask: Tensor | None, positions: Tensor | None, inputs: dict[str, Any], **aligned: Tensor | None
-) -> None:
+def check_text(ids: Tensor, mask: Tensor | None, inputs: dict[str, Any], **aligned: Tensor | None) -> None:
     """`inputs` are the keywords that would go on to the backbone. Each of `aligned` runs along the tokens."""
     if ids.ndim != 2 or (mask is not None and getattr(mask, "ndim", None) != 2):
         raise NumValueError("input_ids and attention_mask must both have two dimensions: batch and tokens.")
@@ -45,15 +42,6 @@ def check_text(
         raise NumValueError(
             f"{fused[0]} asks for a fused loss, which would skip the passes that train the encoder and the "
             "projection. Turn it off (use_liger_kernel=False). To save the logits' memory, pass loss_only=True."
-        )
-    packed = any(inputs.get(name) is not None for name in _PACKED)
-    if not packed and positions is not None and (mask is None or positions.shape == mask.shape):
-        real = mask is None or (mask[:, 1:] != 0) & (mask[:, :-1] != 0)
-        packed = bool(((positions.diff() < 0) & real).any())
-    if packed:
-        raise NumValueError(
-            "In packed rows, whose position_ids start again, a number would be projected from the text before its "
-            "own. Pad the rows instead: turn off packing and padding_free."
         )
 
 

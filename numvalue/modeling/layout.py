@@ -31,6 +31,7 @@ class HostLayout(NamedTuple):
     runs_on: np.ndarray
     labelled: np.ndarray
     given: np.ndarray
+    firsts: np.ndarray | None  #: in packed rows, (B, T) bool: where a document begins
 
     def covered(self, chosen: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """(B, T) bool: from after the first token of each `chosen` (N,) number, up to its column in `ends`."""
@@ -77,6 +78,7 @@ class Layout:
         labels: Tensor | None = None,
         given_mask: Tensor | None = None,
         readable: Tensor | None = None,
+        firsts: np.ndarray | None = None,
     ) -> Self:
         """A number is given if the caller offers it and none of its tokens is labelled. A `<num>` alone never is.
 
@@ -87,7 +89,7 @@ class Layout:
         labels = None if labels is None else checked_labels(labels)
         tokens, real, labelling, offers, readable_ = to_host([ids, mask, labels, given_mask, readable])
         seen = real if readable_ is None else readable_ if real is None else readable_ * real
-        values, tops, places, spans = _find(config, spellings, tokens, seen)
+        values, tops, places, spans = _find(config, spellings, tokens, seen, firsts)
         rows, starts, ends, has_value, runs_on = spans
 
         labelled = np.zeros(len(values), bool)
@@ -98,7 +100,7 @@ class Layout:
         given = offered & (has_value != 0) & ~labelled
         allow_fallback = ~given & ~labelled & (offers is not None)
 
-        host = HostLayout(tokens, real, labelling, rows, starts, ends, runs_on, labelled, given)
+        host = HostLayout(tokens, real, labelling, rows, starts, ends, runs_on, labelled, given, firsts)
         sent = upload(np.stack([rows, starts, ends, has_value, runs_on, labelled, given, allow_fallback]), ids.device)
         sent_places = None if places is None else upload(places, ids.device)
         return cls(
@@ -108,6 +110,10 @@ class Layout:
     def ending_by(self, prompt_lengths: Tensor) -> Tensor:
         """For scoring whole texts: a `given_mask` without the numbers that run past their row's prompt, (B,)."""
         return self.spread(self.ends <= prompt_lengths[self.rows])
+
+    @cached_property
+    def firsts(self) -> Tensor | None:
+        return None if self.host.firsts is None else upload(self.host.firsts, self.ids.device)
 
     @cached_property
     def emits(self) -> bool:
@@ -142,21 +148,24 @@ class Layout:
 
     @eager
     def before_each(self, states: Tensor | None) -> Tensor | None:
-        """(B, T, H) to (N, H): the state of the last real token before each number, and zero where there is none."""
+        """(B, T, H) to (N, H): the state of the last real token before each number, and zero at a text's start."""
         if states is None:
             return None
         columns = torch.arange(states.shape[1], device=self.rows.device).expand(states.shape[:2])
         if self.mask is not None:
             columns = columns.masked_fill(self.mask == 0, -1).cummax(1).values
-        before = F.pad(columns, (1, 0), value=-1)[self.rows, self.starts].to(states.device)
+        before = F.pad(columns, (1, 0), value=-1)[self.rows, self.starts]
+        if self.firsts is not None:
+            before = before.masked_fill(self.firsts[self.rows, self.starts], -1)
+        before = before.to(states.device)
         return states[self.rows.to(states.device), before].masked_fill((before < 0)[:, None], 0)
 
 
 def _find(
-    config: NumValueConfig, spellings: Tensor, ids: np.ndarray, mask: np.ndarray | None
+    config: NumValueConfig, spellings: Tensor, ids: np.ndarray, mask: np.ndarray | None, firsts: np.ndarray | None
 ) -> tuple[list[Numeral | None], list[int], np.ndarray | None, np.ndarray]:
     """The values, the tops, the places, and (5, N): the rows, starts and ends, `has_value` and `runs_on`."""
-    text, tokens = spell(ids, mask, spellings, config.num_token_id)
+    text, tokens = spell(ids, mask, spellings, config.num_token_id, firsts)
     matches = list((MARKED_NUMBER if config.num_token else BARE_NUMBER).finditer(text))
     values = [marked_numeral(match) for match in matches]
     begin, end = np.array([match.span() for match in matches], np.int64).reshape(-1, 2).T

@@ -83,17 +83,25 @@ class Reader:
         self._counts_on = self._inside & ((self._after >= SCALE) == (parts >= SCALE))
         self._digits *= self._inside
 
-    def read(self, ids: Tensor, mask: Tensor | None, tops: Tensor | None, before: Tensor | None) -> Tensor:
-        """The packed marks of the tokens `before`, and then of `ids` (B, T). `tops` (B, T) is read at each `<num>`."""
+    def read(
+        self, ids: Tensor, mask: Tensor | None, tops: Tensor | None, before: Tensor | None, firsts: Tensor | None = None
+    ) -> Tensor:
+        """The packed marks of the tokens `before`, and then of `ids` (B, T). `tops` (B, T) is read at each `<num>`.
+
+        A token that `firsts` (B, T) marks is read as if it began its row.
+        """
         other = len(self._opens) - 1  # the row of padding, and of tokens that were added later
         real = ids if mask is None else ids.masked_fill(mask == 0, other)
-        tokens, given, earlier = to_host([real.clamp(max=other), tops, None if before is None else before[:, -1]])
+        latest = None if before is None else before[:, -1]
+        tokens, given, earlier, anew = to_host([real.clamp(max=other), tops, latest, firsts])
         opens, given = self._opens[tokens], np.zeros_like(tokens) if given is None else given
         marks = np.zeros((len(ids), 1 + ids.shape[1], 3 + RECENT), np.int64)
         if before is not None:
             marks[:, 0] = earlier
         for column, (token, new) in enumerate(zip(tokens.T, opens.T, strict=True)):
             last, this = marks[:, column], marks[:, column + 1]
+            if anew is not None:
+                last = last * (1 - anew[:, column, None])
             move = last[:, 0], token
             this[:, 0] = self._after[move]
             this[:, 1] = last[:, 1] * self._counts_on[move] + self._digits[move]

@@ -36,6 +36,7 @@ from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -43,9 +44,9 @@ from transformers import PreTrainedModel
 from numvalue.devices import keep_loaded
 from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite
-from numvalue.losses.targets import Targets
+from numvalue.losses.targets import IGNORE, Targets
 from numvalue.losses.vocabulary import Vocabulary
-from numvalue.modeling import bias, guards, mixture, quantiles  # noqa: F401 (the last two register themselves)
+from numvalue.modeling import bias, guards, mixture, packing, quantiles  # noqa: F401 (two register themselves)
 from numvalue.modeling.backbone import Pass, keeping, router_loss, run_backbone
 from numvalue.modeling.card import CardMixin
 from numvalue.modeling.compat import CACHE, around_backbone, eager
@@ -129,7 +130,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         """Logits where given numbers have f(x) and emitted ones proj(h), and with `labels` the loss.
 
         Args:
-            input_ids, attention_mask, position_ids: (B, T), as for the backbone.
+            input_ids, attention_mask, position_ids: (B, T), as for the backbone. Where the positions start again, a new
+                document begins, which sees nothing of the one before. Its first token is not predicted.
             labels: (B, T), unshifted. A number with a label on any of its tokens, `<num>` included, is emitted.
             given_mask: (B, T) bool. Only a number whose first token it marks can be given. By default it marks all
                 if there are `labels`, and none if there are not: a bare call treats even a prompt as emitted.
@@ -144,20 +146,22 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         cache, step = past_key_values if cache is None else cache, kwargs.pop("decoding_step", None)
         readable, select = kwargs.pop("readable", None), kwargs.pop("select", None)  # like the step, only we pass these
         use_cache = False if use_cache is None and cache is None and labels is not None else use_cache
-        inputs = {**kwargs, CACHE: cache, "use_cache": use_cache}
+        inputs, firsts = {**kwargs, CACHE: cache, "use_cache": use_cache}, None
         guards.prepare_adapter(self, labels)
         if input_ids is None or kwargs.get("inputs_embeds") is not None:
             raise NumValueError("A numvalue model reads values from token ids. Pass input_ids, not inputs_embeds.")
         if step is None:  # generate() brings a step, and has checked its inputs
-            guards.check_text(input_ids, attention_mask, position_ids, kwargs, labels=labels, given_mask=given_mask)
+            guards.check_text(input_ids, attention_mask, kwargs, labels=labels, given_mask=given_mask)
             guards.check_loss(labels, logits_to_keep, num_items_in_batch, loss_only or digit_weights is not None)
+            if packed := packing.read(self, input_ids, attention_mask, position_ids, inputs):
+                firsts, position_ids, inputs = packed
             if state := recall(cache, wants_whole_text=labels is not None or output_number_states):  # a filled one
                 step = self.advance(state, input_ids, attention_mask, given_mask)
         if step is not None:  # decoding takes one pass: h is known from the step before
             return step.run(self.backbone, attention_mask, position_ids, logits_to_keep, inputs).as_asked(return_dict)
 
         # Read where the numbers are and which are given, and compute f(x) for each.
-        layout = Layout.read(self, input_ids, attention_mask, position_ids, labels, given_mask, readable)
+        layout = Layout.read(self, input_ids, attention_mask, position_ids, labels, given_mask, readable, firsts)
         encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback, layout.given)
         targets = None if labels is None else self._targets(labels, layout, digit_weights, num_items_in_batch)
         passes = Passes(self.backbone, layout, targets, loss_only, select or keeping(logits_to_keep), inputs)
@@ -190,7 +194,10 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
     @eager
     def _targets(self, labels: Tensor, layout: Layout, weights: Tensor | None, total: Any) -> Targets:
         """Digits that follow no `<num>`, as in a name or a label, are no number, and get no digit loss."""
-        targets = Targets(labels, shift=True, weights=weights, total=total, on_host=layout.host.labels)
+        on_host, firsts = layout.host.labels, layout.host.firsts
+        if on_host is not None and firsts is not None:
+            on_host = np.where(firsts, IGNORE, on_host)
+        targets = Targets(labels, shift=True, weights=weights, total=total, on_host=on_host)
         if self.config.num_token and self.objective.choices:
             targets.narrow(layout.host.in_numbers)
         return targets
@@ -200,7 +207,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         """With `projection=False`, an emitted `<num>` needs no h: it has one learned vector, and its true length."""
         if not self.config.num_token:
             return None
-        if self.training and layout.host.labelled.any() and not layout.host.given.any():
+        untrained = layout.host.labelled.any() and not layout.host.given.any()
+        if self.training and untrained and self.config.encoder != "constant":
             guards.warn_untrained_encoder()
         return Projected(self.num_projection(torch.zeros(1, self.config.state_size)).vectors)
 

@@ -35,6 +35,7 @@ class Placed(NamedTuple):
     marks: Tensor  #: packed, of the tokens in the cache and then of the pass's own
     options: Options
     tables: Tensor | None  #: those of `Bias`
+    firsts: Tensor | None = None  #: in packed rows, (B, T) bool: where a document begins
 
     def arguments(self, ids: Tensor, mask: Any, positions: Tensor | None) -> dict[str, Any]:
         """The backbone's arguments that it changes."""
@@ -52,12 +53,17 @@ class Placed(NamedTuple):
         _, heads, _, size = tables.shape
         local, wide, left = _head_counts(self.options, heads)
         by_place, from_left = _buckets(torch.stack([marks.place, -marks.rank]), marks, count, self.options)
+        apart = None
+        if self.firsts is not None:
+            documents = self.firsts.to(by_place.device).cumsum(1)[:, None]
+            apart = documents[..., None] != documents[:, :, None]
+            by_place = by_place.masked_fill(apart, _NO_BIAS)
         far = torch.arange(_BELOW, _NEAR, device=by_place.device)[:, None, None]
         seen = (by_place == far).tril_(by_place.shape[3] - count).sum(3)  # (B, 2, Q)
         offsets = torch.zeros(len(seen), heads, count, size, device=seen.device)
         offsets[..., _BELOW:_NEAR] = _HIDDEN
         offsets[:, local : local + wide, :, _BELOW:_NEAR] = -seen.clamp(min=1).log().mT[:, None]
-        return Bias((by_place, from_left), (local + wide, left), offsets, tables)
+        return Bias((by_place, from_left), (local + wide, left), offsets, tables, apart)
 
 
 def attention_shape(config: Any) -> tuple[int, int]:

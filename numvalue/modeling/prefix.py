@@ -232,6 +232,8 @@ class Passes:
             return None, "second_pass is 'full'"
         if self._caches:
             return None, "a cache is to be returned"
+        if feed.firsts is not None:
+            return None, "the rows are packed"
         if feed.short is not None:
             return None, "given digits are dropped"
         obstacle, by_row = _SHARING[backbone] = _SHARING.get(backbone) or _sharing(backbone)

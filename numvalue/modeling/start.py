@@ -1,8 +1,6 @@
 """What `attach` does to a backbone, and where our new weights start."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,8 +10,7 @@ from torch.nn import functional as F
 
 from numvalue.errors import NumValueError
 from numvalue.modeling import bias
-from numvalue.modeling.backbone import Request, run_backbone
-from numvalue.modeling.compat import repacking_layers
+from numvalue.modeling.backbone import Request, probing, run_backbone
 from numvalue.modeling.embedding import ValueEmbedding
 from numvalue.modeling.feed import Feed
 from numvalue.modeling.model import NumValueForCausalLM
@@ -121,28 +118,6 @@ def place_attention_obstacle(backbone: Any) -> str:
             handle.remove()
     reached = trials[0].layers == layers and not torch.equal(without, biased)
     return "" if reached else "it does not pass a bias on to its attention layers"
-
-
-@contextmanager
-def probing(backbone: Any) -> Iterator[None]:
-    """For trial passes: in eval mode, with an attention that runs where the backbone is, and leaving no trace."""
-    modes, repacking = {each: each.training for each in backbone.modules()}, repacking_layers(backbone)
-    config = backbone.config.get_text_config()
-    attention = config._attn_implementation
-    if stand_in := "flash" in str(attention) and backbone.get_input_embeddings().weight.is_cpu:
-        config._attn_implementation = "eager"
-    for layer in repacking:
-        layer.support_avx512bf16_for_cpu = False
-    backbone.eval()
-    try:
-        yield
-    finally:
-        if stand_in:
-            config._attn_implementation = attention
-        for layer in repacking:
-            layer.support_avx512bf16_for_cpu = True
-        for module, mode in modes.items():
-            module.training = mode
 
 
 def _add_row(backbone: Any, token_id: int, openers: list[int]) -> None:

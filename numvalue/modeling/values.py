@@ -91,10 +91,13 @@ def spelled_texts(table: Tensor) -> list[str]:
     return [row.decode("latin-1") for row in table[:-1].cpu().numpy().view(f"S{table.shape[1]}")[:, 0]]
 
 
-def spell(ids: np.ndarray, mask: Any, table: Tensor, num_token_id: int = -1) -> tuple[bytes, np.ndarray]:
+def spell(
+    ids: np.ndarray, mask: Any, table: Tensor, num_token_id: int = -1, firsts: np.ndarray | None = None
+) -> tuple[bytes, np.ndarray]:
     """A batch (B, T) as one text, and for each byte the index of its token in the flattened batch.
 
-    The grammar's own pattern can then scan it, which keeps a second parser out.
+    The grammar's own pattern can then scan it, which keeps a second parser out. A number also ends before each
+    token that `firsts` (B, T) marks.
     """
     spellings, other = host_copy(table), len(table) - 1
     if spellings[num_token_id, 0] != ord(STOP if num_token_id < 0 else MARKER):
@@ -104,6 +107,9 @@ def spell(ids: np.ndarray, mask: Any, table: Tensor, num_token_id: int = -1) -> 
     padded = np.full((len(ids), ids.shape[1] + 1), other)  # a number ends with its row
     padded[:, :-1] = ids.clip(max=other) if mask is None else np.where(mask == 0, other, ids.clip(max=other))
     spelled = spellings[padded.ravel()]
+    if firsts is not None:
+        stops = np.pad(firsts, ((0, 0), (0, 1))).reshape(-1, 1) * np.uint8(ord(STOP))
+        spelled = np.hstack([stops, spelled])
     tokens, offsets = spelled.nonzero()
     return spelled[tokens, offsets].tobytes(), tokens - tokens // padded.shape[1]
 

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import DataCollatorForSeq2Seq, DataCollatorWithFlattening, Trainer, TrainingArguments
+from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
 import numvalue
 from numvalue import NumValueError
@@ -112,8 +112,8 @@ def test_a_checkpoint_is_trained_by_name(make_model, tokenizer, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"packing": True}, "Leave out packing"),
-        ({"padding_free": True}, "Leave out padding_free"),
+        ({"packing": True, "packing_strategy": "wrapped"}, "also inside a number"),
+        ({"packing": True, "max_length": 16}, "but max_length is 16"),
         ({"loss_type": "dft"}, "Leave out loss_type"),
         ({"chat_template_path": "./a/folder"}, "only a file works"),
         ({"use_liger_kernel": True}, "fused loss"),
@@ -148,16 +148,25 @@ def test_trls_other_trainers_are_refused(make_model, tokenizer, tmp_path, name, 
     assert "forward" not in vars(model)
 
 
-def test_packed_rows_and_fused_heads_are_refused_by_the_model(make_model, tokenizer):
-    model, rows = make_model(), [tokenizer("1 + 1 = 2"), tokenizer("3 + 4 = 7")]
-    flat = DataCollatorWithFlattening()(rows)
-    varlen = DataCollatorWithFlattening(return_position_ids=False, return_flash_attn_kwargs=True)(rows)
+@pytest.mark.parametrize("options", [{"packing": True, "max_length": 48}, {"padding_free": True, "max_length": None}])
+def test_packed_training_equals_padded_training(make_model, make_trainer, options):
+    packed, padded = make_model(place_attention=True), make_model(place_attention=True)
+    trainer = make_trainer(packed, **options)
 
-    for batch in (flat, varlen, {**flat, "attention_mask": torch.ones_like(flat["input_ids"])}):
-        with pytest.raises(NumValueError, match="packed"):
-            model(**batch)
+    trainer.train()
+    make_trainer(padded).train()
+
+    assert len(next(iter(trainer.get_train_dataloader()))["input_ids"]) < len(SUMS)
+    assert_close(packed.state_dict(), padded.state_dict(), atol=1e-4, rtol=1e-4)
+    with pytest.raises(NumValueError, match="for this model: given_digits=False"):
+        make_trainer(make_model(given_digits=False), **options)
+
+
+def test_fused_heads_are_refused_by_the_model(make_model, tokenizer):
+    ids = torch.tensor([tokenizer.encode("1 + 1 = 2")])
+
     with pytest.raises(NumValueError, match="fused loss"):
-        model(flat["input_ids"], labels=flat["input_ids"], skip_logits=True)
+        make_model()(ids, labels=ids, skip_logits=True)
 
 
 def test_the_extras_are_imported_only_by_their_adapters(run_python):

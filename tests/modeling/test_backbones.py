@@ -8,12 +8,14 @@ from torch.testing import assert_close
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 import numvalue
+from numvalue.modeling import packing
 
 ATTENTION = """llama qwen2 qwen3 gpt2 gpt_neo gpt_neox gptj gpt_bigcode codegen opt opt:narrow gemma gemma2 gemma3_text
 gemma3n_text gemma4_text phi phi3 mistral falcon bloom mpt granite cohere cohere2 olmo olmo2 olmo3 stablelm starcoder2
 smollm3 glm4 xglm biogpt ctrl nemotron exaone4 minicpm3"""
 EXPERTS = "qwen2_moe qwen3_moe phimoe mixtral granitemoe olmoe deepseek_v3 gpt_oss llama4_text"
 RECURRENT = "mamba mamba2 falcon_mamba rwkv recurrent_gemma jamba bamba falcon_h1 lfm2 qwen3_next qwen3_5_text"
+UNPACKED = "bloom mpt"  # these too cannot keep packed documents apart
 
 # A family takes those of these keys that its config has.
 SIZES = {
@@ -106,6 +108,12 @@ def test_a_family_attaches_trains_generates_and_reloads(family, base_tokenizer, 
     assert_close((loss, gradients), plain, atol=2e-4, rtol=1e-3)
     assert all(gradient.isfinite().all() for gradient in gradients.values())
     assert gradients["num_encoder.network.output.weight"].any() and gradients["num_projection.linear.weight"].any()
+
+    texts = [torch.tensor([tokenizer.encode(prompt + answer)]) for prompt, answer in ROWS[:2]]
+    packed = torch.cat(texts, 1), None, torch.cat([torch.arange(each.shape[1]) for each in texts])[None]
+    assert bool(packing.obstacle(model)) == (family in f"{RECURRENT} {UNPACKED}".split())
+    if not packing.obstacle(model):
+        assert_close(model.eval()(*packed).logits[:, texts[0].shape[1] :], model(texts[1]).logits, atol=2e-4, rtol=1e-3)
 
     prompts = [prompt for prompt, _ in ROWS[:2]]
     cached = decoded(model, tokenizer, prompts)

@@ -217,7 +217,7 @@ def test_training_in_eval_mode_warns(model, encode):
         ({"given_mask": torch.ones(1, 3, dtype=torch.bool)}, "given_mask has shape"),
         ({"labels": torch.ones(1, 3, dtype=torch.long)}, "labels has shape"),
         ({"shift_labels": torch.ones(1, 4, dtype=torch.long)}, "unshifted labels"),
-        ({"position_ids": torch.tensor([[0, 1, 0, 1]])}, "packed rows"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": True}, "packed rows"),
         ({"attention_mask": torch.ones(1, 1, 4, 4)}, "two dimensions"),
         ({"labels": torch.ones(1, 4, dtype=torch.long), "logits_to_keep": 1}, "not both"),
     ],
