@@ -23,6 +23,7 @@ Source = str | os.PathLike[str]
 #: A folder that has one of these holds a model: a checkpoint or an adapter.
 MODEL_MARKS = (CONFIG_NAME, ADAPTER_CONFIG_NAME)
 REGRESSOR_FILE = "regressor.json"  #: marks the folder of a fitted table
+EXPORT_KEY = "numvalue_export"  #: in a config, marks a backbone that was exported for another engine
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _SAMPLED_MATRICES, _SAMPLED_VALUES = 16, 8
 
@@ -84,6 +85,10 @@ def load_model(source: Source, **options: Any) -> PreTrainedModel:
             options.update(config=config, key_mapping=OLD_PLACES_KEYS)
         cls: Any = NumValueForCausalLM if old else AutoModelForCausalLM
         model: PreTrainedModel = cls.from_pretrained(source, **{"trust_remote_code": False, **options})
+    if hasattr(model.config, EXPORT_KEY):
+        raise NumValueError(
+            f"{source} was exported for vLLM, and here its numbers would have no values. Use its source."
+        )
     if old:
         model._weight_conversions = None  # or else save_pretrained would bring the old keys back
     origin(model).subfolder = options.get("subfolder") or None
@@ -127,8 +132,7 @@ def find_file(source: Source, name: str, **options: Any) -> Path | None:
 def refuse_adapter(source: Source, **options: Any) -> None:
     if find_file(source, ADAPTER_CONFIG_NAME, **options):
         raise NumValueError(
-            f"{source} is an adapter, so it cannot be a backbone. Merge it first: open it with numvalue.load, "
-            "and save model.merge_and_unload() and the tokenizer to a new folder."
+            f"{source} is an adapter, so it cannot be a backbone. Merge it first: numvalue export {source} --out DIR."
         )
 
 

@@ -1,7 +1,9 @@
 import json
+from pathlib import Path
 
 import pytest
 
+import numvalue
 from numvalue.cli import main
 
 PLUGIN = """
@@ -55,6 +57,7 @@ def test_a_plugin_brings_its_encoder_to_each_command(cli, tmp_path, run_python):
     cli("train", "tiny.yaml", "--out", "run", "--set", "method.encoder=first-digit", "--plugin", "first_digit")
 
     code = """
+import numvalue
 from numvalue.cli import main
 for extra in ([], ["--plugin", "first_digit.py"]):
     try:
@@ -120,3 +123,34 @@ def test_only_the_command_itself_tunes_its_process(cli, monkeypatch):
     with pytest.raises(SystemExit):
         main()
     assert tuned
+
+
+def test_word_problems_get_a_table_of_their_own_a_limit_and_a_budget(cli):
+    rows = [
+        {"question": f"Ann has {n} pens and gets 1. How many?", "answer": f"She adds.\n#### {n + 1}"} for n in range(9)
+    ]
+    Path("words.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    cli("train", "tiny.yaml", "--out", "run", "--max-steps", "1")
+
+    printed = cli("eval", "run", "--data", "words.jsonl", "--limit", "4", "--max-new-tokens", "3", "--out", "out")
+
+    assert "unfinished" in printed.out and not any(word in printed.out for word in ("length", "digit_match"))
+    assert "Scored 4 of 9" in printed.err
+    model, tokenizer = numvalue.load("run")
+    for record in map(json.loads, Path("out/predictions.jsonl").read_text().splitlines()):
+        assert [record["generated"]] == numvalue.complete(model, tokenizer, [record["prompt"]], max_new_tokens=3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "a.txt"], "--perplexity FILE"),
+        (["--perplexity", "a.txt", "--tasks", "add"], "scored without prompts"),
+        (["--perplexity", "b.txt"], "Cannot read b.txt"),
+        (["--window", "8"], "are for raw text"),
+    ],
+)
+def test_raw_text_and_prompts_are_not_mixed_up(cli, arguments, message):
+    Path("a.txt").write_text("It is 7.")
+
+    assert message in cli("eval", "run", *arguments, status=2).err

@@ -11,12 +11,13 @@ ROOT = Path(numvalue.__file__).parent
 #: A file imports only from its own room and from those before it.
 ROOMS = """
     errors console devices folders numerals memorisation processes losses tokenization data modeling baselines
-    migrations pretrained attach lora loading inference eval training tabular inspection studies integrations
-    __init__ cli __main__
+    migrations pretrained attach lora loading inference eval training tabular inspection studies shipping
+    integrations __init__ cli __main__
 """.split()  # noqa: SIM905
 MODELING = """
     compat wrapper outputs place_options configuration card guards places marks values layout encoders embedding tops
-    quantiles heads mixture bias place_attention shortening feed backbone prefix stopping generation model start warmup
+    quantiles heads mixture bias place_attention shortening feed backbone packing prefix stopping generation model start
+    warmup
 """.split()  # noqa: SIM905
 
 

@@ -1,4 +1,4 @@
-"""The command line: one file a command, which parses, calls and prints."""
+"""The command line: each command parses, calls and prints."""
 
 import logging
 from pathlib import Path
@@ -7,7 +7,7 @@ import transformers
 import typer
 
 from numvalue import processes
-from numvalue.cli import compare, data, evaluate, generate, inspect, tables, train
+from numvalue.cli import compare, data, evaluate, generate, inspect, ship, tables, train
 from numvalue.cli.shared import stop
 from numvalue.cli.tuning import tune_process
 from numvalue.console import stderr
@@ -25,6 +25,8 @@ app.command("eval")(evaluate.command)
 app.command("generate", cls=generate.Command)(generate.command)
 app.command("fit")(tables.fit)
 app.command("predict")(tables.predict)
+app.command("export")(ship.export)
+app.command("serve")(ship.serve)
 app.command("compare")(compare.command)
 app.command("inspect")(inspect.command)
 app.add_typer(data.app, name="data")

@@ -8,8 +8,10 @@ from typing import Any
 import numvalue
 from numvalue.cli.shared import load
 from numvalue.data import Example
+from numvalue.data.corpus import holds_text
 from numvalue.data.example import as_chat
 from numvalue.data.tables import MissingColumn
+from numvalue.errors import NumValueError
 from numvalue.eval.report import PREDICTIONS_FILE
 
 logger = logging.getLogger(__name__)
@@ -40,6 +42,10 @@ def _read(path: Path, trained: dict[str, Any], **asked: str | None) -> list[Exam
     except MissingColumn as error:
         with suppress(MissingColumn):
             return numvalue.data.read(path, **given)
+        if not given and holds_text(path, ("prompt", "completion")):
+            raise NumValueError(
+                f"{error} If it is raw text, score it with numvalue eval RUN --perplexity FILE."
+            ) from None
         raise error
 
 

@@ -16,7 +16,7 @@ from numvalue.errors import NumValueError, explaining
 from numvalue.eval import lengths, report
 
 
-def _import_plugins(plugins: list[str] | None) -> None:
+def import_plugins(plugins: list[str] | None) -> list[str] | None:
     """Import each module, looking in the current folder too, or each `.py` file."""
     for plugin in plugins or ():
         path = Path(plugin)
@@ -25,13 +25,12 @@ def _import_plugins(plugins: list[str] | None) -> None:
         remedy = "Name a .py file, or a module that is installed or lies in the current folder."
         with explaining(f"Cannot import the plugin {plugin}:", remedy, ModuleNotFoundError):
             importlib.import_module(name)
+    return plugins  # as a callback, it gives the option its value
 
 
 Source = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint or a hub id.")]
 _PLUGIN = "Import this module or .py file first. May be repeated."
-Plugins = Annotated[
-    list[str] | None, typer.Option("--plugin", metavar="MODULE", help=_PLUGIN, callback=_import_plugins)
-]
+Plugins = Annotated[list[str] | None, typer.Option("--plugin", metavar="MODULE", help=_PLUGIN, callback=import_plugins)]
 Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the recipe. May be repeated."),
@@ -67,6 +66,8 @@ def one_process(command: str) -> None:
 def print_results(results: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(report.without_predictions(results), indent=2))
+    elif "predictions" not in results:
+        print(report.headline(results))
     else:
         Console().print(report.table(results))
         print(report.headline(results))

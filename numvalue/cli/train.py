@@ -39,11 +39,11 @@ def command(
         stop(str(interrupt), interrupt.status)
     if not processes.is_main():
         return
-    if run.results is not None:
-        predictions = run.results["predictions"]
+    if predictions := (run.results or {}).get("predictions"):
         stderr.print("Some of its answers, drawn at random:")
         for record in Random(0).sample(predictions, min(_SHOWN, len(predictions))):
             verdict = "right" if record["exact_match"] else f"wrong: it is {record['completion'].strip()!r}"
             stderr.print(f"  {record['prompt']!r}\n    -> {record['generated'].strip()!r} ({verdict})")
+    if run.results is not None:
         print_results(run.results, as_json)
     stderr.print(f"Saved in {run.folder}")

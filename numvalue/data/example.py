@@ -47,11 +47,8 @@ class Example:
                 "Write a number as text, such as '1.50', which keeps its spelling."
             )
         for text in (self.prompt, self.completion, self.task, *(turn.content for turn in self.turns)):
-            if isinstance(text, str) and not text.isascii() and (half := _SURROGATE.search(text)):
-                raise NumValueError(
-                    f"{self.origin or 'An example'}: {half[0]!a} is half of a character, as a cut emoji leaves one. "
-                    "Remove it, or restore the other half."
-                )
+            if isinstance(text, str):
+                check_characters(text, self.origin or "An example")
 
     @classmethod
     def from_messages(
@@ -69,6 +66,14 @@ class Example:
             )
         *before, last = turns
         return cls(before[-1].content, last.content, task=task, length=length, origin=origin, turns=tuple(before))
+
+
+def check_characters(text: str, place: str) -> None:
+    if not text.isascii() and (half := _SURROGATE.search(text)):
+        raise NumValueError(
+            f"{place}: {half[0]!a} is half of a character, as a cut emoji leaves one. "
+            "Remove it, or restore the other half."
+        )
 
 
 def paired(prompt: str | Messages, completion: str | Messages, **details: Any) -> Example:

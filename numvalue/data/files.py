@@ -1,4 +1,4 @@
-"""Read examples from JSON Lines, CSV and official NUPA files. Numbers keep their spelling."""
+"""Read examples from JSON Lines, CSV, Parquet and official NUPA files. Numbers keep their spelling."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from numvalue.data.commas import warn_of_examples, warn_of_number_formats
 from numvalue.data.example import ASSISTANT, Example, paired
 from numvalue.data.nupa.official import from_layout
 from numvalue.data.nupa.tasks import TASKS
+from numvalue.data.parquet import is_parquet, parquet_records
 from numvalue.data.records import SeveralValues, holds_a_list, json_lines, listed, parse_json
 from numvalue.data.tables import CELL_ERRORS, MissingColumn, column_key, open_table
 from numvalue.data.text import read_text
@@ -28,16 +29,18 @@ _OTHER_NAMES = "If yours have other names, set prompt_column and completion_colu
 def read(
     path: str | os.PathLike[str], *, prompt_column: str = "prompt", completion_column: str = "completion"
 ) -> list[Example]:
-    """Every example of a `.jsonl`, `.json`, `.csv`, `.tsv` or `.txt` file. The last three hold a table.
+    """Every example of a `.jsonl`, `.json`, `.parquet`, `.csv`, `.tsv` or `.txt` file. The last three hold a table.
 
     A `.json` file has the official NUPA layout, or records. A record may also have a `task` and, with a NUPA task, a
     `length`. In place of the usual two columns it may have `messages`, or `question` and `answer`.
     """
     path, columns, delimiter = Path(path), (prompt_column, completion_column), ""
-    choices = _KNOWN if columns == _USUAL else (columns,)
+    choices = column_choices(columns)
     if (suffix := path.suffix.lower()) in (".csv", ".tsv", ".txt"):
         with open_table(path, choices, _OTHER_NAMES) as (header, delimiter, rows):
             examples = [_example(_record(header, row), origin, columns) for origin, row in rows]
+    elif is_parquet(path):
+        examples = [_example(record, origin, columns) for origin, record in parquet_records(path)]
     elif suffix in (".jsonl", ".ndjson") and not holds_a_list(path):
         examples = [_example(record, origin, columns) for origin, record in json_lines(path)]
     elif suffix in (".json", ".jsonl", ".ndjson"):
@@ -49,6 +52,10 @@ def read(
     warn_of_number_formats(examples, semicolons=delimiter == ";")
     warn_of_examples(examples)
     return examples
+
+
+def column_choices(columns: tuple[str, str]) -> Sequence[Sequence[str]]:
+    return _KNOWN if columns == _USUAL else (columns,)
 
 
 def read_table(path: str | os.PathLike[str], columns: Sequence[str]) -> pd.DataFrame:
@@ -113,7 +120,7 @@ def _example(record: Any, origin: str, columns: tuple[str, str]) -> Example:
                 value = json.loads(value, parse_float=str, parse_int=str)
         is_chat = isinstance(value, list) and value and (isinstance(texts[0], list) if texts else True)
         if not (is_chat or (isinstance(value, str) and value.strip())):
-            found = "empty" if isinstance(value, str) else shorten(json.dumps(value))
+            found = "empty" if isinstance(value, str) else shorten(json.dumps(value, default=str))
             raise NumValueError(f"{origin}: {column!r} is {found}. Give it a text or a number, or remove the row.")
         texts.append(value)
     task, length = fields.get("task"), str(fields.get("length")).strip()

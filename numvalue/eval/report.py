@@ -10,7 +10,9 @@ from rich.table import Table
 from rich.text import Text
 
 from numvalue.data.nupa.tasks import TASKS
+from numvalue.eval.answers import reference
 from numvalue.eval.quantities import NUMERIC, numeric_metrics, paired_values
+from numvalue.eval.text import text_headline
 from numvalue.folders import write_json, writing
 
 FORMAT_VERSION = 1
@@ -78,6 +80,8 @@ def table(results: dict[str, Any]) -> Table:
     """Exact match with a row for each task and a column for each length, or for each bucket if lengths are many."""
     frame = _frame(results["predictions"])
     lengths, title = frame["length"], "length"
+    if _are_word_problems(results) or not lengths.any():
+        return _table_of_counts(frame.assign(silent=[not each["prediction"] for each in results["predictions"]]))
     if lengths.nunique() <= _MOST_COLUMNS:
         frame["column"] = lengths.astype(str)
     elif frame["task"].isin(list(TASKS)).all():
@@ -104,8 +108,27 @@ def table(results: dict[str, Any]) -> Table:
     return grid
 
 
+def _are_word_problems(results: dict[str, Any]) -> bool:
+    """Then only the final answer counts, and neither its digits nor the length of the prompt's numbers say much."""
+    records = results.get("predictions", ())
+    return bool(records) and all(each["task"] not in TASKS and reference(each["completion"]) for each in records)
+
+
+def _table_of_counts(frame: pd.DataFrame) -> Table:
+    grid = Table("task", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for name in ("items", "exact match", "no answer", "unfinished"):
+        grid.add_column(name, justify="right")
+    tasks = [(task_label(str(task)), items) for task, items in frame.groupby("task", sort=False)]
+    for label, items in [*(tasks if len(tasks) > 1 else ()), ("all", frame)]:
+        cells = len(items), f"{items['exact_match'].mean():.3f}", items["silent"].sum(), (~items["finished"]).sum()
+        grid.add_row(Text(label), *map(str, cells))
+    return grid
+
+
 def headline(results: dict[str, Any]) -> str:
-    means = ", ".join(f"{name} {results[name]:.3f}" for name in METRICS)
+    if "bits_per_byte" in results:
+        return text_headline(results)
+    means = ", ".join(f"{name} {results[name]:.3f}" for name in METRICS[: 1 if _are_word_problems(results) else None])
     missing = f", {results['no_answer']} of them without an answer" if results.get("no_answer") else ""
     if "rmse" in results and not results["by_task"].keys() <= TASKS.keys():  # NUPA's answers span too many sizes
         means += "".join(f", {name} {results[name]:.4g}" for name in NUMERIC)

@@ -14,9 +14,10 @@ from numvalue.data import Example
 from numvalue.data.example import is_marked, unmarked
 from numvalue.data.nupa.generator import split_of
 from numvalue.data.nupa.tasks import TASKS
+from numvalue.errors import NumValueError
 from numvalue.eval import report
 from numvalue.eval.metrics import free_form, score
-from numvalue.eval.selection import examples_of, length_of, select
+from numvalue.eval.selection import examples_of, length_of, sample_in_order, select
 from numvalue.folders import claimed, unused
 from numvalue.inference.complete import Questions, generate_all
 
@@ -34,6 +35,8 @@ def evaluate(
     min_length: int | None = None,
     max_length: int | None = None,
     per_length: int | None = None,
+    limit: int | None = None,
+    max_new_tokens: int | None = None,
     batch_size: int = 64,
     out: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -41,7 +44,8 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score any causal LM on examples, or on a file of them, by greedy generation.
 
-    `tasks`, the two lengths and `per_length` (a sample of each task and length) narrow the data. The result
+    `tasks`, the two lengths, `per_length` (a sample of each task and length) and `limit` (a sample of all) narrow
+    the data. `max_new_tokens` is the budget of every answer, which by default follows its reference. The result
     has what `results.json` has, and `predictions`. With `out`, both are saved in that new folder.
 
     With `sharded`, every process of a launch makes this call, answers a share, and gets the whole result.
@@ -49,12 +53,17 @@ def evaluate(
     with processes.together() if sharded else nullcontext():
         folder = None if out is None else unused(out)
         offered = examples_of(data)
-        questions = Questions.of(select(offered, tasks, min_length, max_length, per_length), tokenizer, model.config)
+        for name, value in {"limit": limit, "max_new_tokens": max_new_tokens}.items():
+            if value is not None and value < 1:
+                raise NumValueError(f"{name} is {value}. Ask for at least 1.")
+        chosen = select(offered, tasks, min_length, max_length, per_length)
+        questions = Questions.of(sample_in_order(chosen, limit), tokenizer, model.config)
     write = processes.on_main if sharded else call
     with ExitStack() as stack:
         if folder is not None:
             write(lambda: stack.enter_context(claimed(folder)))  # fail now, not after the work
-        results = answer(model, tokenizer, questions, batch_size=batch_size, progress=progress, sharded=sharded)
+        options: dict[str, Any] = {"batch_size": batch_size, "progress": progress, "sharded": sharded}
+        results = answer(model, tokenizer, questions, budget=max_new_tokens, **options)
         results["items_offered"] = len(offered)
         if folder is not None:
             write(lambda: report.save(results, folder))
@@ -70,17 +79,18 @@ def answer(
     progress: bool,
     sharded: bool,
     room: int = 2,
+    budget: int | None = None,
 ) -> dict[str, Any]:
     """The results of `evaluate`, for questions that are ready.
 
-    An answer may take `room` times the reference's tokens, and 8 more. With 2, a cut can never turn a longer text into
-    the right one.
+    Without a `budget`, an answer may take `room` times the reference's tokens, and 8 more. With 2, a cut can never
+    turn a longer text into the right one.
     """
     examples, rows, fallback_count = questions
     examples = [unmarked(each) if is_marked(each) else each for each in examples]
     _warn_of_overlap(examples)
     least = [_WORKING_ROOM if free_form(example) else 0 for example in examples]
-    budgets = [max(room * len(row.completion) + 8, floor) for row, floor in zip(rows, least, strict=True)]
+    budgets = [budget or max(room * len(row.completion) + 8, floor) for row, floor in zip(rows, least, strict=True)]
     completions = generate_all(model, tokenizer, questions, budgets, batch_size, progress, sharded)
     predictions = []
     for example, completion in zip(examples, completions, strict=True):

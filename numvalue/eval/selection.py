@@ -55,6 +55,13 @@ def select(
     return chosen
 
 
+def sample_in_order(examples: list[Example], count: int | None) -> list[Example]:
+    """Always the same ones. The first `count` would often be of one task."""
+    if count is None or count >= len(examples):
+        return examples
+    return [examples[at] for at in sorted(Random(_OFFICIAL_SEED).sample(range(len(examples)), count))]
+
+
 def _of_tasks(examples: list[Example], tasks: str | Sequence[str]) -> list[Example]:
     present = {example.task for example in examples if example.task is not None}
     asked = tasks.split(",") if isinstance(tasks, str) else tasks

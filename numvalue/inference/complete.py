@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from numvalue import processes
 from numvalue.baselines.table import rival_of
 from numvalue.console import progress_bar
 from numvalue.data.commas import warn_of_examples
-from numvalue.data.example import Example, Messages, asked
+from numvalue.data.example import Example, Messages, as_chat, asked
 from numvalue.errors import NumValueError
 from numvalue.inference.rows import NOT_FINITE, Row, check_limits, context_length, encode, evaluating, padding_id
 
@@ -83,6 +83,21 @@ def _greedy(stored: GenerationConfig) -> dict[str, Any]:
     return {**unset, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 
 
+def _end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, conversations: list[Row]) -> list[int]:
+    """A template may close the assistant's turn with a token that the model's own settings do not name."""
+    own = model.generation_config.eos_token_id
+    closing = {row.completion[-1] for row in conversations if row.completion} & tokenizer.added_tokens_decoder.keys()
+    return sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *closing} - {None})
+
+
+def chat_end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens at which `complete` stops, for another program's loop."""
+    rows = []
+    with suppress(NumValueError):  # there is no template, or it asks for other turns
+        rows = encode([as_chat(Example("Hello?", "Hello."))], tokenizer, model.config)
+    return _end_tokens(model, tokenizer, rows)
+
+
 class _Watch:
     """A logits processor that notes NaN, without waiting for the device. `argmax` would take it for a token."""
 
@@ -112,13 +127,8 @@ def generate_all(
     context, pad = context_length(model.config), padding_id(tokenizer)
     if context is not None:
         budgets = [max(1, min(budget, context - size)) for budget, size in zip(budgets, sizes, strict=True)]
-    own = model.generation_config.eos_token_id
-    # A template may close the assistant's turn with a token that the model's own settings do not name.
     pairs = zip(questions.examples, questions.rows, strict=True)
-    last = {row.completion[-1] for each, row in pairs if each.turns and row.completion}
-    closing = last & tokenizer.added_tokens_decoder.keys()
-    ends = sorted({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *closing} - {None})
-
+    ends = _end_tokens(model, tokenizer, [row for each, row in pairs if each.turns])
     settings = _greedy(model.generation_config) | {"pad_token_id": pad, "eos_token_id": ends or None}
 
     def decode(ids: list[int]) -> str:

@@ -15,6 +15,7 @@ from numvalue.baselines.table import refuse_rival
 from numvalue.data.commas import warn_of_examples, warn_of_series
 from numvalue.data.example import Messages, paired
 from numvalue.errors import NumValueError
+from numvalue.inference.documents import start_token
 from numvalue.inference.rows import NOT_FINITE, Row, check_limits, check_tokenizer, context_length, encode, evaluating
 from numvalue.modeling.backbone import Select
 from numvalue.modeling.configuration import NumValueConfig, drops_digits
@@ -24,8 +25,12 @@ _FREE_PADDING = 32  # tokens, which cost less than another pass
 
 
 class Likelihood(NamedTuple):
-    total: float  #: in nats
+    losses: list[float]  #: of each token, in nats
     greedy: bool  #: whether each token was the likeliest at its place
+
+    @property
+    def total(self) -> float:
+        return -math.fsum(self.losses) if self.losses else 0.0
 
 
 def score(
@@ -81,6 +86,12 @@ def perplexity(
         raise NumValueError("perplexity takes one text that is not empty. Join several, or call it for each.")
     check_tokenizer(tokenizer, model.config)
     warn_of_series([("The text", text)])
+    rows = list(windows(model, [start_token(tokenizer), *ids], *checked_window(model, window, overlap)))
+    total = math.fsum(each.total for each in likelihoods(model, rows, batch_size, given=False))
+    return text_metrics(total, len(ids), len(text.encode()))
+
+
+def checked_window(model: PreTrainedModel, window: int | None, overlap: int | None) -> tuple[int, int]:
     context = context_length(model.config)
     if (window := context if window is None else window) is None:
         raise NumValueError("This model's config names no context length. Pass one, such as window=1024.")
@@ -88,19 +99,16 @@ def perplexity(
         raise NumValueError(f"window is {window}. Give at least 2, and no more than the model's context ({context}).")
     if not 1 <= (overlap := window // 2 if overlap is None else overlap) < window:
         raise NumValueError(f"overlap is {overlap}. Give at least 1, and less than the window ({window}).")
-    first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    if first is None:
-        raise NumValueError("The text's first token needs one before it. Set the tokenizer's bos_token or eos_token.")
-    rows = list(windows(model, [first, *ids], window, overlap))
-    total, size = (
-        math.fsum(each.total for each in likelihoods(model, rows, batch_size, given=False)),
-        len(text.encode()),
-    )
+    return window, overlap
+
+
+def text_metrics(total: float, tokens: int, size: int) -> dict[str, float]:
+    """From a log-likelihood, and the counts of tokens and bytes."""
     return {
-        "perplexity": math.exp(-total / len(ids)),
+        "perplexity": math.exp(-total / tokens),
         "bits_per_byte": -total / size / math.log(2),
         "log_likelihood": total,
-        "tokens": len(ids),
+        "tokens": tokens,
         "bytes": size,
     }
 
@@ -137,13 +145,13 @@ def likelihoods(model: PreTrainedModel, rows: Sequence[Row], batch_size: int, *,
     refuse_rival(model.config, "give log-likelihoods")
     if batch_size < 1:
         raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
-    results = [Likelihood(0.0, True)] * len(rows)
+    results = [Likelihood([], True)] * len(rows)
     with evaluating(model):
         for batch in _batches(rows, batch_size):
             for at, scores in zip(batch, completion_logits(model, [rows[at] for at in batch], given)[0], strict=True):
                 targets = torch.tensor(rows[at].completion, device=scores.device)
                 losses = torch.nn.functional.cross_entropy(scores, targets, reduction="none")
-                results[at] = Likelihood(-math.fsum(losses.tolist()), torch.equal(scores.argmax(1), targets))
+                results[at] = Likelihood(losses.tolist(), torch.equal(scores.argmax(1), targets))
                 if math.isnan(results[at].total):
                     raise NumValueError(NOT_FINITE)
     return results

@@ -18,6 +18,7 @@ from numvalue.training.logs import logged
 from numvalue.training.recipe_files import load_recipe
 from numvalue.training.record import stored_recipe
 from numvalue.training.run import run_recipe
+from numvalue.training.text_job import trains_on_text
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ def run_trials(trials: Sequence[Trial], folder: Path) -> dict[str, NumValueError
 
 
 def _measure(trial: Trial, out: Path) -> results.Result:
+    if trains_on_text(trial.recipe):
+        raise NumValueError("compare scores answers, and raw text has none. Train each method with numvalue train.")
     resumed, wall, core = in_use(out), time.perf_counter(), time.process_time()
     if resumed and load_recipe(stored_recipe(out)) != trial.recipe:  # `train` would let it go on to another length
         raise NumValueError(f"{out} was started with other settings. Delete that folder, or restore them.")

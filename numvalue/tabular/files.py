@@ -4,25 +4,21 @@ import csv
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 
+from numvalue.data.parquet import import_arrow, is_parquet, open_parquet
 from numvalue.data.tables import MissingColumn, column_key, csv_cell, open_table, without_apostrophe
-from numvalue.errors import NumValueError, explaining, needs_extra, shorten
+from numvalue.errors import NumValueError, shorten
 from numvalue.folders import drafted
 from numvalue.tabular.cells import DECIMAL_COMMA, DECIMAL_POINT, EITHER_MARK, with_decimal_point
 
 Decimal = Literal["point", "comma"]
 PIECE = 4096  # rows
 _ADD_IT = "Check the spelling, or add what is missing: each of these columns is needed."
-
-
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
 
 
 class TableFile:
@@ -57,9 +53,8 @@ class TableFile:
         return chosen.map(with_decimal_point) if self.decimal == "comma" else chosen
 
     def _parquet_pieces(self) -> Iterator[pd.DataFrame]:
-        arrow, done = _arrow(), 0
-        with explaining(f"Cannot read {self.path}:", "Check the path and the file.", OSError, arrow.ArrowException):
-            file = arrow.parquet.ParquetFile(self.path)
+        done = 0
+        with open_parquet(self.path, "tables") as file:
             present = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
             if lacking := [name for name in self._names if column_key(name) not in map(column_key, present)]:
                 raise MissingColumn(f"{self.path} has no column {' or '.join(map(repr, lacking))}. {_ADD_IT}")
@@ -123,7 +118,7 @@ def _text_writer(path: Path, like: TableFile) -> Iterator[Callable[[pd.DataFrame
 
 @contextmanager
 def _parquet_writer(path: Path) -> Iterator[Callable[[pd.DataFrame], None]]:
-    arrow = _arrow()
+    arrow = import_arrow("tables")
     writers: list[Any] = []
 
     def write(piece: pd.DataFrame) -> None:
@@ -137,9 +132,3 @@ def _parquet_writer(path: Path) -> Iterator[Callable[[pd.DataFrame], None]]:
     finally:
         for writer in writers:
             writer.close()
-
-
-def _arrow() -> Any:
-    with needs_extra("Parquet", "tables"):
-        import_module("pyarrow.parquet")
-        return import_module("pyarrow")

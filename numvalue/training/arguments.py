@@ -20,6 +20,7 @@ from numvalue.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
+TEXT_METRICS = ("bits_per_byte", "number_bits_per_byte", "other_bits_per_byte")
 _DEFAULTS = {
     "logging_steps": 0.02,
     "eval_strategy": "steps",
@@ -73,7 +74,7 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
     }
     if not evaluates:
         values["eval_strategy"] = "no"
-    if (metric := best_metric(recipe)) == "dlength" or (metric in NUMERIC and not NUMERIC[metric][1]):
+    if (metric := best_metric(recipe)) in ("dlength", *TEXT_METRICS) or (metric in NUMERIC and not NUMERIC[metric][1]):
         values.setdefault("greater_is_better", False)
     _refuse_unsupported(values)
     environment = {}
@@ -99,7 +100,7 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
 
 def _rehearse(arguments: TrainingArguments) -> None:
     """Try the settings that `Trainer` would check only once the run has begun."""
-    metric, known = arguments.metric_for_best_model, ["loss", *METRICS, *NUMERIC]
+    metric, known = arguments.metric_for_best_model, ["loss", *METRICS, *NUMERIC, *TEXT_METRICS]
     if metric is not None and (name := str(metric).removeprefix("eval_")) not in known:
         raise ValueError(f"metric_for_best_model is {metric!r}, which a run does not measure. {suggest(name, known)}")
     if arguments.train_sampling_strategy not in ("random", "sequential"):

@@ -20,7 +20,7 @@ from numvalue.training.fsdp import own_shard
 
 _FALLBACKS, _GRADIENTS = "fallback_count", "gradients"
 LOG_FILE = "log.jsonl"
-_SHOWN = ("loss", "fallback_count", "eval_loss", "eval_exact_match", "eval_digit_match")
+_SHOWN = ("loss", "fallback_count", "eval_loss", "eval_exact_match", "eval_digit_match", "eval_bits_per_byte")
 
 
 class Terms(TrainerCallback):

@@ -33,6 +33,8 @@ FORMAT_VERSION = 2
 FOR_ALL_METHODS = ("name", "options", "losses", "cross_entropy", "split_digits")
 #: Keys of `eval` since format version 2. They change neither the training nor the test set.
 LONGER_KEYS = ("longer_lengths", "longer_per_length")
+#: The keys since format version 2 outside `method`, by section. A file that does not use them leaves them out.
+LATER_KEYS = {"eval": LONGER_KEYS, "data": ("dataset", "text_column", "block_size")}
 Share = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 _ARGUMENT_TYPES = {field.name: field.type for field in fields(TrainingArguments) if field.init}
@@ -165,6 +167,17 @@ class Nupa(Section):
         return self
 
 
+class Dataset(Section):
+    """Arguments of `datasets.load_dataset`."""
+
+    path: str
+    name: str | None = None
+    split: str = "train"
+    data_dir: str | None = None
+    data_files: str | list[str] | None = None
+    revision: str | None = None
+
+
 class Data(Section):
     file: str | None = None
     prompt_column: str = "prompt"
@@ -172,6 +185,23 @@ class Data(Section):
     chat: bool = False
     nupa: Nupa = Nupa()
     length_pool: PositiveInt = 1
+    dataset: Dataset | None = None
+    text_column: str | None = None
+    block_size: Annotated[int, Field(ge=2)] | None = None
+
+    @property
+    def columns(self) -> tuple[str, str]:
+        return self.prompt_column, self.completion_column
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.file is not None and self.dataset is not None:
+            raise ValueError("file and dataset each name the training data. Remove one")
+        if self.text_column is not None and self.file is None and self.dataset is None:
+            raise ValueError("text_column names a column of raw text. Also name a file or a dataset")
+        if self.chat and (self.dataset is not None or self.text_column is not None):
+            raise ValueError("chat is for prompts, but dataset and text_column are for raw text. Remove one")
+        return self
 
 
 class Muon(Section):
@@ -262,8 +292,10 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         arguments, self.format_version = self.training.arguments, needed_version(dict(self.method))
-        if any(getattr(self.eval, key) is not None for key in LONGER_KEYS):
+        if any(getattr(getattr(self, name), key) is not None for name, keys in LATER_KEYS.items() for key in keys):
             self.format_version = max(self.format_version, 2)
+        if self.data.dataset is not None and arguments.get("max_steps", 0) < 1:
+            raise ValueError("the length of a streamed dataset is not known, so set training.max_steps to 1 or more")
         if self.data.file is None and arguments.get("max_steps", 0) < 1:
             raise ValueError("the NUPA stream has no end, so set training.max_steps to 1 or more, or name a data.file")
         if self.lora is not None and not self.backbone.pretrained:

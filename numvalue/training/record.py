@@ -14,6 +14,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, ModelCardData
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue import processes
+from numvalue.data.corpus import files_of
 from numvalue.errors import NumValueError, explaining
 from numvalue.eval.report import LONGER_FILE, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, headline
 from numvalue.folders import drafted, in_use, naming_full_disk, partial_path, read_json, write_json, writing
@@ -147,13 +148,14 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
         f"Trained with numvalue for {steps} steps. `{RECIPE_FILE}` has the settings.",
     ]
     if results is not None:
-        lines.append(f"By greedy generation on the run's test set: {headline(results)}.")
+        how = "By greedy generation on the run's test set" if "predictions" in results else "On the run's test text"
+        lines.append(f"{how}: {headline(results)}.")
     if recipe.method.rival:
         lines.append("It reads and writes rewritten text: open it with `numvalue.load`, and call `numvalue.complete`.")
     if name == "numvalue":
         lines.append("The method is from arXiv:2601.09706.")
     if adapter or recipe.method.attaches:
-        own_data = recipe.data.file or recipe.eval.file  # which a card must not give away
+        own_data = recipe.data.file or recipe.data.dataset or recipe.eval.file  # which a card must not give away
         prompt = None if own_data or results is None else results["predictions"][0]["prompt"]
         lines.append(usage(adapter=adapter, prompt=prompt))
     with writing(folder / CARD_FILE) as file:
@@ -161,12 +163,16 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
 
 
 def digests(recipe: Recipe) -> dict[str, str]:
-    found = {}
-    for key, path in (("data.file", recipe.data.file), ("eval.file", recipe.eval.file)):
-        if path is not None:
-            with open(path, "rb") as file:
-                found[key] = hashlib.file_digest(file, "sha256").hexdigest()
-    return found
+    files = {"data.file": recipe.data.file, "eval.file": recipe.eval.file}
+    return {key: _digest(Path(path)) for key, path in files.items() if path is not None}
+
+
+def _digest(path: Path) -> str:
+    if path.is_dir():
+        listing = "".join(f"{_digest(each)} {each.relative_to(path).as_posix()!a}\n" for each in files_of(path))
+        return hashlib.sha256(listing.encode()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def open_repository(recipe: Recipe) -> str | None:

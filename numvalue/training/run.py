@@ -2,36 +2,28 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments, set_seed
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from numvalue import processes
-from numvalue.data import Example
-from numvalue.errors import NumValueError, shorten
-from numvalue.eval import report
-from numvalue.eval.lengths import score_longer
-from numvalue.eval.quantities import NUMERIC, true_value
-from numvalue.eval.runner import answer
 from numvalue.folders import next_free, reserved, unused
-from numvalue.inference.complete import Questions
-from numvalue.inference.rows import Row, check_limits, encode, padding_id
 from numvalue.loading import load
 from numvalue.migrations import rename_old_keys
 from numvalue.training import checkpoints, record
-from numvalue.training.arguments import best_metric, build_arguments, connect
+from numvalue.training.arguments import build_arguments, connect
 from numvalue.training.checkpoints import Interrupts, Start, find_start
-from numvalue.training.data import Collator, Splits, StreamedRows
 from numvalue.training.logs import Reporter, logged, write_log
-from numvalue.training.models import build_model, model_options
+from numvalue.training.models import model_options
 from numvalue.training.origin import source_of
+from numvalue.training.prompt_job import PromptJob
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, built_in_name, load_recipe
+from numvalue.training.text_job import TextJob, trains_on_text
 from numvalue.training.trainer import RecipeTrainer
 
 logger = logging.getLogger(__name__)
@@ -41,7 +33,7 @@ _IN_USE = "Choose another --out, or add --resume to go on with the run in it."
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. `results` are those of `evaluate` and `longer`, or None if the recipe holds nothing out."""
+    """A finished run. `results` are what `results.json` has, with any predictions, or None if nothing is held out."""
 
     folder: Path
     model: PreTrainedModel
@@ -84,20 +76,18 @@ def run_recipe(
 
     # Everything that can be refused comes before the first write.
     with processes.together():
-        splits = Splits.of(settings)
-        _check_metric(best_metric(settings), splits.periodic)
-        arguments = build_arguments(settings, folder, evaluates=bool(splits.periodic))
+        job = TextJob(settings) if trains_on_text(settings) else PromptJob(settings, longer=longer)
+        arguments = build_arguments(settings, folder, evaluates=bool(job.periodic))
     start = processes.on_main(lambda: find_start(folder, settings, arguments) if begun else Start())
     with processes.together():
         set_seed(arguments.seed)
         if start.weights is None:
-            model, tokenizer = build_model(settings, splits.vocabulary_texts)
+            model, tokenizer = job.build_model()
         else:
             model, tokenizer = load(start.weights, **model_options(settings.backbone))
             if settings.method.name == "places":
                 model.register_load_state_dict_pre_hook(rename_old_keys)
-        test = Questions.of(splits.test, tokenizer, model.config)
-        trainer = _trainer(model, tokenizer, splits, arguments, interrupts)
+        trainer = job.trainer(model, tokenizer, arguments, interrupts)
         start.check(folder, trainer.last_step)
     if recipe is not None and source is not recipe:
         logger.info("Going on with the recipe stored in %s: the built-in %s may have changed since.", source, recipe)
@@ -130,30 +120,12 @@ def run_recipe(
             processes.on_main(lambda: record.save_model(folder, model, tokenizer))
         interrupts.stop_deferring()
 
-        results = None
-        if splits.test:
-            logger.info("Answering the %d prompts of the test set.", len(splits.test))
-            size = arguments.per_device_eval_batch_size
-            with trainer.accelerator.autocast():
-                results = answer(model, tokenizer, test, batch_size=size, progress=True, sharded=True)
-                results["seen_in_training"] = splits.seen
-                if longer and (items := splits.longer()):
-                    results["longer"] = score_longer(model, tokenizer, items, size)
-            processes.on_main(lambda: report.save(results, folder))
-            processes.on_main(lambda: record.write_plot(folder, results, splits.trained_lengths))
+        with trainer.accelerator.autocast():
+            results = job.score(model, tokenizer, arguments.per_device_eval_batch_size, folder)
         processes.on_main(lambda: record.write_card(folder, settings, step, results))
         if repository is not None:
             processes.on_main(lambda: record.push(folder, settings, repository))
     return Run(folder, model, tokenizer, results)
-
-
-def _check_metric(name: str, examples: Sequence[Example]) -> None:
-    for example in examples if name in NUMERIC else ():
-        if true_value(example.completion) is None:
-            raise NumValueError(
-                f"{example.origin or 'An example'}: the completion {shorten(example.completion)} is not one number, "
-                f"so there is no {name}. Mend it, or choose another training.metric_for_best_model."
-            )
 
 
 def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, bool]:
@@ -183,30 +155,3 @@ def _fit(trainer: RecipeTrainer, start: Start) -> PreTrainedModel:
     trainer.add_callback(reporter)
     with reporter.bar:
         return trainer.train_from(start.checkpoint)
-
-
-def _rows(examples: Sequence[Example], tokenizer: PreTrainedTokenizerBase, config: Any) -> list[Row]:
-    if getattr(config, "overflow", None) == "error":  # refused here, and not in one process's forward pass
-        check_limits(examples, config, completions=True)
-    return encode(examples, tokenizer, config)
-
-
-def _trainer(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    splits: Splits,
-    arguments: TrainingArguments,
-    interrupts: Interrupts,
-) -> RecipeTrainer:
-    rows = partial(_rows, tokenizer=tokenizer, config=model.config)
-    dataset = StreamedRows(splits, rows, arguments) if splits.train is None else rows(splits.train)
-    return RecipeTrainer(
-        model=model,
-        recipe=splits.recipe,
-        args=arguments,
-        processing_class=tokenizer,
-        data_collator=Collator(padding_id(tokenizer)),
-        train_dataset=dataset,
-        periodic=Questions(splits.periodic, rows(splits.periodic), fallback_count=0),
-        interrupts=interrupts,
-    )

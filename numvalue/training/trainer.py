@@ -24,6 +24,7 @@ from numvalue.inference.complete import Questions
 from numvalue.losses.modules import Combined
 from numvalue.losses.targets import IGNORE, Targets
 from numvalue.losses.trainer import TrainerLoss
+from numvalue.modeling import packing
 from numvalue.modeling.backbone import Request, router_loss, run_backbone
 from numvalue.modeling.feed import Feed
 from numvalue.modeling.warmup import warm_up
@@ -73,8 +74,11 @@ class _PlainLoss:
 
     def __call__(self, model: Any, wrapped: Any, batch: dict[str, Tensor], total: Tensor | None) -> Mapping[str, Any]:
         targets = Targets(batch["labels"], shift=True, total=total)
-        feed = Feed(batch["input_ids"], batch["attention_mask"])
-        output = run_backbone(model, Request(feed, targets.select), wrapped).output
+        feed = Feed(batch["input_ids"], batch.get("attention_mask"), batch.get("position_ids"))
+        request = Request(feed, targets.select)
+        if packed := packing.read(model, *feed[:3], dict(request.inputs)):
+            request = request._replace(inputs=packed.inputs)
+        output = run_backbone(model, request, wrapped).output
         logits, terms = output["logits"], {}
         if self._smoothing and model.training:
             total = F.cross_entropy(logits[0].float(), targets.ids, label_smoothing=self._smoothing, reduction="sum")
@@ -105,6 +109,7 @@ class _Schedule(TrainerCallback):
 
 class RecipeTrainer(Trainer):
     optimizer: torch.optim.Optimizer | None
+    shuffles = True  #: whether a file's rows need it
 
     def __init__(self, *, recipe: Recipe, periodic: Questions, interrupts: Interrupts, **kwargs: Any) -> None:
         loss = build_batch_loss(kwargs["processing_class"], recipe.method, kwargs["args"].label_smoothing_factor)
@@ -118,7 +123,7 @@ class RecipeTrainer(Trainer):
         self._periodic, self._muon, self._interrupts = periodic, recipe.training.muon, interrupts
         self._whole = WholeCopy(self.model) if self.is_fsdp_enabled else None
         self._compiled = CompiledBlocks(self.model).active if compiles_blocks(recipe) else nullcontext
-        shuffle = recipe.data.file is not None and self.args.train_sampling_strategy == "random"
+        shuffle = self.shuffles and recipe.data.file is not None and self.args.train_sampling_strategy == "random"
         self._batches = Batches(len(self.train_dataset), self.args, shuffle=shuffle, epoch=self._epoch)
         self._epoch_steps = math.ceil(len(self._batches) / self.args.gradient_accumulation_steps)
         self._first_step = self._saved_step = 0
@@ -203,19 +208,23 @@ class RecipeTrainer(Trainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
         """In place of `Trainer`'s loop, whose mean of the batches' means depends on the number of processes."""
-        size = self.args.per_device_eval_batch_size
         if hasattr(self.optimizer, "eval"):  # a schedule-free one
             self.optimizer.eval()  # type: ignore[union-attr]
         with self._whole_model() as model, self.accelerator.autocast():
-            loss = self._loss_per_token(model.eval(), size)
-            results = answer(
-                model, self.processing_class, self._periodic, batch_size=size, progress=False, sharded=True
-            )
-        metrics = {
-            "eval_loss": loss,
-            **{f"eval_{name}": results[name] for name in (*METRICS, *NUMERIC) if name in results},
-        }
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=results["items"])
+            measured = self.measure(model.eval(), self.args.per_device_eval_batch_size)
+        metrics = {f"eval_{name}": value for name, value in measured.items()}
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(self._periodic.rows))
+
+    def measure(self, model: PreTrainedModel, batch_size: int) -> dict[str, float]:
+        """The periodic scores."""
+        loss = self._loss_per_token(model, batch_size)
+        results = answer(
+            model, self.processing_class, self._periodic, batch_size=batch_size, progress=False, sharded=True
+        )
+        return {"loss": loss, **{name: results[name] for name in (*METRICS, *NUMERIC) if name in results}}
+
+    def add_to_checkpoint(self, path: Path) -> None:
+        """For a subclass. The main process calls it before the checkpoint counts as whole."""
 
     def _whole_model(self) -> AbstractContextManager[PreTrainedModel]:
         return nullcontext(self.model) if self._whole is None else self._whole.on_device(self.model, self.args.device)
@@ -240,5 +249,7 @@ class RecipeTrainer(Trainer):
         check_finite(self.model.parameters(), "the weights", step)
         with checkpoints.saving(folder, step):
             super()._save_checkpoint(model, trial)
+            if processes.is_main():
+                self.add_to_checkpoint(folder / f"checkpoint-{step}")
         self._saved_step = step
         self.rotate(self.state.best_model_checkpoint)

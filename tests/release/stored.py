@@ -16,8 +16,10 @@ import numpy as np
 import pandas as pd
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from transformers import AutoModelForCausalLM
 
 import numvalue
+from numvalue.integrations.vllm import PromptEmbedder
 
 PROMPTS, ANSWERS = ["12.5 + 7 =", "mp3 costs -1,250.00 or 6e23, so"], [" 19.5", " 7/13"]
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -70,6 +72,13 @@ def outputs(name):
     if name == "table":
         model, table = numvalue.NumValueRegressor.load(name), pd.read_csv("cars.csv")[::7]
         return {"figures": np.concatenate([model.predict(table), *model.predict_interval(table, 0.8)]).tolist()}
+    if name == "vllm":
+        embedded = PromptEmbedder(name).for_llm(PROMPTS)[1]["prompt_embeds"]
+        return {
+            "figures": AutoModelForCausalLM.from_pretrained(name)(inputs_embeds=embedded[None])
+            .logits[0, -1, :8]
+            .tolist()
+        }
     model, tokenizer = numvalue.load(name)
     found = {
         "ids": tokenizer(PROMPTS)["input_ids"],
@@ -176,12 +185,29 @@ def write_measurements():
         picture.unlink()
 
 
+def write_text_runs_and_an_export():
+    from numvalue.cli import app
+
+    Path("corpus.txt").write_text("".join(f"Line {n} weighs {n * n / 8} kg.\n" for n in range(400)), encoding="utf-8")
+    text = {"data": {"file": "corpus.txt", "block_size": 32}, "method": {"encoder_size": 4}}
+    numvalue.train(RECIPE, out="text", overrides=text)
+    short = {"max_steps": 8, "learning_rate": 0.03, "logging_steps": 1, "eval_strategy": "no", "save_steps": 4}
+    interrupt("unfinished-text", {**text, "training": short})
+    numvalue.train(
+        RECIPE, out="run", overrides={"method": {"projection": False, "encoder_size": 4, "place_values": True}}
+    )
+    app(["export", "run", "--for", "vllm", "--out", "vllm"], standalone_mode=False)
+    for picture in Path().glob("*/*.png"):
+        picture.unlink()
+
+
 WRITERS = {
     "version-1": write_first,
     "version-1b": write_rivals_and_unfinished_runs,
     "version-2": write_heads_and_no_num,
     "version-2b": write_place_attention,
     "version-2c": write_measurements,
+    "version-2d": write_text_runs_and_an_export,
 }
 
 
@@ -189,11 +215,16 @@ def write(folder):
     folder.mkdir()
     os.chdir(folder)
     WRITERS[folder.name]()
-    for file in Path().glob("*/*adapter*.json"):  # an adapter names a local backbone by its full path
+    for file in (
+        *Path().glob("*/*adapter*.json"),
+        *Path().glob("*/recipe.yaml"),
+    ):  # they name files by their full paths
         file.write_text(file.read_text(encoding="utf-8").replace(f"{folder}/", ""), encoding="utf-8")
     with TemporaryDirectory() as scratch, chdir(shutil.copytree(folder, f"{scratch}/copy")):
         names = sorted(
-            path.parent.name for file in ("recipe.yaml", "regressor.json") for path in Path().glob(f"*/{file}")
+            path.parent.name
+            for file in ("recipe.yaml", "regressor.json", "numvalue")
+            for path in Path().glob(f"*/{file}")
         )
         lines = [f"{json.dumps(name)}: {json.dumps(outputs(name))}" for name in names]
     Path("outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -11,6 +11,7 @@ from torch import nn
 
 RECORD = Path(__file__).with_name("surface.txt")
 MODULES = ["", ".data", ".data.nupa", ".losses", ".memorisation", ".integrations.trl", ".integrations.lm_eval"]
+MODULES += [".integrations.vllm"]
 NOT_BUILT_BY_USERS = [
     "Batch",
     "Digits",
@@ -32,6 +33,7 @@ MEMBERS = {
     "Number": "value",
     "NumberDigits": "value",
     "NumberDistribution": "mean median quantile samples probabilities",
+    "PromptEmbedder": "for_llm for_server",
     "Term": "forward default_weight replaces_cross_entropy",
 }
 

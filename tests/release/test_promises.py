@@ -57,6 +57,14 @@ def test_a_stored_runs_results_are_those_of_its_predictions(version, name, least
     assert all(results[key] == recorded[key] for key in ("exact_match", "digit_match", "dlength", "by_task"))
 
 
+@pytest.mark.parametrize("version", ["version-2d"], indirect=True)
+def test_a_stored_run_on_text_gets_its_recorded_score(version, capsys):
+    app(["eval", "text", "--json"], standalone_mode=False)
+
+    recorded = json.loads(Path("text/results.json").read_text())
+    assert json.loads(capsys.readouterr().out) | {"seen_in_training": 0} == pytest.approx(recorded, rel=1e-4)
+
+
 def test_a_stored_recipe_trains(version):
     run = numvalue.train("run/recipe.yaml", out="again", overrides={"training.max_steps": 1, "eval.longer_lengths": []})
 

@@ -1,0 +1,50 @@
+"""`numvalue export`: a checkpoint that stands alone."""
+
+import json
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import ADAPTER_CONFIG_NAME
+
+from numvalue.folders import claimed, partial_path, unused
+from numvalue.loading import load
+from numvalue.lora.record import RECORD_FILE
+from numvalue.modeling.card import add_usage
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.pretrained import MODEL_MARKS, find_file, load_config
+from numvalue.shipping import for_vllm
+
+logger = logging.getLogger(__name__)
+
+
+def export(source: str, out: Path, *, vllm: bool) -> None:
+    """Nothing of the training goes along: no log, no data and no pickle. The config is written last."""
+    unused(out)
+    options: dict[str, Any] = {}
+    if adapter := find_file(source, ADAPTER_CONFIG_NAME):
+        options["quantization_config"] = None  # merged into quantised weights, most of an adapter is rounded away
+    elif vllm:
+        for_vllm.check(load_config(source))  # before the weights are read
+    model, tokenizer = load(source, **options)
+    if adapter:
+        if (record := find_file(source, RECORD_FILE)) and json.loads(record.read_bytes()).get("quantization"):
+            logger.warning("The adapter was trained over quantised weights, and is merged into the full ones.")
+        model = model.merge_and_unload()
+    if vllm:
+        for_vllm.check(model.config)
+    with claimed(out):
+        (draft := partial_path(out / "model")).mkdir()
+        try:
+            tokenizer.save_pretrained(draft)
+            if vllm:
+                for_vllm.save(model, tokenizer, draft)
+            else:
+                model.save_pretrained(draft)
+            if isinstance(model.config, NumValueConfig) and not vllm:
+                add_usage(draft, adapter=False)
+            for path in sorted(draft.iterdir(), key=lambda path: path.name in MODEL_MARKS):
+                path.rename(out / path.name)
+        finally:
+            shutil.rmtree(draft)

@@ -1,0 +1,90 @@
+"""The folder that vLLM serves: the bare backbone, and beside it what turns a prompt into embeddings.
+
+vLLM embeds by itself each token that the model writes. So an emitted `<num>` must be an ordinary row of the embedding
+table, and nothing else of ours may follow the prompt.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+
+from numvalue.baselines.table import refuse_rival
+from numvalue.errors import NumValueError
+from numvalue.inference.complete import chat_end_tokens
+from numvalue.modeling.card import CARD_FILE
+from numvalue.modeling.configuration import INSTALL_COMMAND, NumValueConfig
+from numvalue.pretrained import EXPORT_KEY
+
+FORMAT_VERSION = 1
+PARTS_FOLDER, PARTS_FILE = "numvalue", "prompt.safetensors"  # in a subfolder, or vLLM would read it as weights
+_ALWAYS_TIED = ("gemma2", "gemma3n", "cohere")  # families for which vLLM 0.32 reads no output layer
+_CARD = f"""# A causal language model with value-aware numbers, for vLLM
+
+Send each prompt as embeddings. Sent as text it gets an answer too, but a worse one: its numbers then have no values.
+Making the embeddings needs numvalue, which is not on PyPI. Install it from its repository: `{INSTALL_COMMAND}`.
+
+```python
+from numvalue.integrations.vllm import PromptEmbedder
+from vllm import LLM
+
+outputs = LLM("FOLDER", enable_prompt_embeds=True).generate(PromptEmbedder("FOLDER").for_llm(["12.5 + 7 ="]))
+```
+"""
+
+
+def check(config: PreTrainedConfig) -> None:
+    refuse_rival(config, "run in vLLM")
+    if not isinstance(config, NumValueConfig) or not config.num_token:
+        return
+    needs = {"projection=True": config.projection, "emitted_places": config.emitted_places}
+    needs["place_attention"] = config.place_attention
+    if used := [name for name, value in needs.items() if value]:
+        raise NumValueError(
+            f"vLLM cannot run a model with {' and '.join(used)}: that acts while the model writes, and vLLM takes our "
+            "vectors only in the prompt. Use numvalue serve, or train with projection=False and neither "
+            "emitted_places nor place_attention."
+        )
+    if (kind := config.get_text_config().model_type).startswith(_ALWAYS_TIED):
+        raise NumValueError(
+            f"vLLM ties the output layer of a {kind} to its embeddings, but <num> needs another row in each. "
+            "Use numvalue serve."
+        )
+
+
+@torch.no_grad()
+def save(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    """It changes `model`. A plain one is saved as it is."""
+    model.generation_config.eos_token_id = chat_end_tokens(model, tokenizer) or None
+    if not isinstance(config := model.config, NumValueConfig):
+        model.save_pretrained(folder)
+        return
+    embedding = model.get_input_embeddings()
+    table = embedding(torch.arange(len(embedding.weight), device=embedding.weight.device))  # with any scaling
+    tensors = {f"num_encoder.{name}": each for name, each in model.num_encoder.state_dict().items()}
+    tensors |= {"spellings": model.spellings, "embeddings": table}
+    if config.num_token:
+        tensors["emitted"] = model.num_projection(torch.zeros(1, config.state_size)).vectors
+    (parts := folder / PARTS_FOLDER).mkdir()
+    config.to_json_file(parts / "config.json")
+    save_file({name: each.contiguous() for name, each in tensors.items()}, parts / PARTS_FILE)
+
+    backbone = model.backbone
+    if config.num_token:
+        _untie(backbone)
+        scale = table.float().norm() / embedding.weight.float().norm()
+        embedding.weight[config.num_token_id] = tensors["emitted"][0] / scale
+    backbone.generation_config = model.generation_config
+    setattr(backbone.config, EXPORT_KEY, {"format_version": FORMAT_VERSION, "for": "vllm"})
+    backbone.save_pretrained(folder)
+    (folder / CARD_FILE).write_text(_CARD, encoding="utf-8")
+
+
+def _untie(backbone: PreTrainedModel) -> None:
+    head = backbone.get_output_embeddings()
+    if head.weight is backbone.get_input_embeddings().weight:
+        head.weight = nn.Parameter(head.weight.clone())
+        backbone.config.tie_word_embeddings = backbone.config.get_text_config().tie_word_embeddings = False

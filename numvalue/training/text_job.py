@@ -1,0 +1,204 @@
+"""A run on raw text: what it holds out, its trainer, and its score in bits per byte."""
+
+import json
+import logging
+import math
+from collections.abc import Iterable
+from functools import partial
+from itertools import accumulate, takewhile, tee
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+
+from numvalue import processes
+from numvalue.data import Example
+from numvalue.data.commas import warn_of_series
+from numvalue.data.corpus import TEXT, Corpus, Passage, files_of, holds_text, pools, survey
+from numvalue.errors import NumValueError
+from numvalue.eval import report
+from numvalue.eval.text import TEXT_FILE, score_text, usual_window
+from numvalue.folders import read_json, write_json, writing
+from numvalue.inference.complete import Questions
+from numvalue.inference.documents import Block, pack, tokenized
+from numvalue.inference.rows import check_limits, context_length, padding_id
+from numvalue.modeling import packing
+from numvalue.training.arguments import TEXT_METRICS, best_metric
+from numvalue.training.checkpoints import Checkpoint, Interrupts
+from numvalue.training.models import Pair, build_model
+from numvalue.training.recipe import Recipe
+from numvalue.training.text_blocks import BlockCollator, Place, TextBlocks
+from numvalue.training.trainer import RecipeTrainer
+
+logger = logging.getLogger(__name__)
+
+_PLACE_FILE, _PLACE_VERSION = "text_place.json", 1
+# In characters: the most that is held out, the sample for a vocabulary, and the start of a stream that gives both.
+_MOST_HELD, _SAMPLE, _STREAM_START = 1 << 18, 1 << 20, 1 << 23
+_PERIODIC_ITEM = 256  # characters
+_BATCH_TOKENS, _LEAST_BLOCK = 1 << 14, 64  # for the default size of a block
+
+
+def trains_on_text(recipe: Recipe) -> bool:
+    data = recipe.data
+    if data.dataset is not None or data.text_column is not None:
+        return True
+    return data.file is not None and not data.chat and holds_text(Path(data.file), data.columns)
+
+
+class TextJob:
+    """What is held out depends on the text alone, so runs with other seeds or tokenizers can be compared."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        _check(recipe)
+        data, settings, column = recipe.data, recipe.eval, recipe.data.text_column or TEXT
+        self.recipe, self.held_out = recipe, frozenset[str]()
+        if data.dataset is None:
+            files_of(source := Path(str(data.file)), quiet=False)
+            self.corpus = Corpus(source, column)
+            passages: Iterable[Passage] = self.corpus.passages()
+        else:
+            self.corpus = Corpus(data.dataset.model_dump(exclude_none=True), column)
+            passages = _first(self.corpus.passages(), _STREAM_START)
+        asked = [] if settings.file is None else list(Corpus(Path(settings.file), column).passages())
+        self.test = [each.text for pool in pools(asked, _SAMPLE) for each in pool]
+        if settings.file is not None and not self.test:
+            raise NumValueError(f"{settings.file} has no text. Add some, or name another eval.file.")
+
+        logger.info("Reading %s as raw text.", self.corpus)
+        self.characters, empty, self.seen, sample = survey(passages, _SAMPLE, {each.text for each in asked} - {""})
+        if not sample:
+            raise NumValueError(f"{self.corpus} has no text. Add some.")
+        if empty:
+            logger.warning("%d document(s) of %s are empty, and are passed over.", empty, self.corpus)
+        if self.seen:
+            logger.warning(
+                "%d passage(s) of the training text are in %s, and flatter the score.", self.seen, settings.file
+            )
+        warn_of_series((f"A sample of {self.corpus}", text) for text in sample)
+        if settings.file is None and settings.holdout:
+            self.test = _first(sample, min(settings.holdout * self.characters, _MOST_HELD))
+            if len(self.test) == len(sample):
+                raise NumValueError(
+                    f"{self.corpus} is too short to hold some out. Name an eval.file, or set eval.holdout to 0."
+                )
+            self.held_out, self.characters = frozenset(self.test), self.characters - sum(map(len, self.test))
+            logger.info("Holding out %s characters for evaluation.", f"{sum(map(len, self.test)):,}")
+        self._sample = [text for text in sample if text not in self.held_out]
+        periodic = [each.text for each in asked if each.text] or self.test
+        self.periodic = _first(periodic, settings.periodic_items * _PERIODIC_ITEM)
+
+    def build_model(self) -> Pair:
+        """A corpus may hold a hash or the digits of pi anywhere, so by default no number ends the run."""
+        method = self.recipe.method
+        method = method.model_copy(update={"overflow": method.overflow or "fallback"})
+        return build_model(self.recipe.model_copy(update={"method": method}), lambda: self._sample)
+
+    def trainer(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        arguments: TrainingArguments,
+        interrupts: Interrupts,
+    ) -> RecipeTrainer:
+        self._window = size = _block_size(self.recipe, model, arguments)
+        dataset = TextBlocks(self.corpus, self.held_out, partial(_pack, tokenizer, model.config, size), size, arguments)
+        passages, blocks = dataset.first_pool()
+        filled = sum(len(row.prompt) + len(row.completion) for block in blocks for row in block) / len(blocks) / size
+        logger.info("Packing blocks of %d tokens. The first %d are %.1f%% full.", size, len(blocks), 100 * filled)
+        if arguments.max_steps < 1:
+            rows = len(blocks) * self.characters / sum(len(each.text) for each in passages)
+            arguments.max_steps = math.ceil(arguments.num_train_epochs * rows / dataset.rows_per_step)
+            logger.info("By those, %g epoch(s) take %d steps.", arguments.num_train_epochs, arguments.max_steps)
+        if reason := packing.obstacle(model):
+            logger.warning("A document will see those before it in its block: %s.", reason)
+        if getattr(model.config, "place_values", False) and not model.config.emitted_places:
+            logger.warning("Raw text has no given numbers, so place values are trained only with emitted_places.")
+        return _TextTrainer(
+            model=model,
+            recipe=self.recipe,
+            args=arguments,
+            processing_class=tokenizer,
+            data_collator=BlockCollator(padding_id(tokenizer), apart=not reason),
+            train_dataset=dataset,
+            periodic=Questions([], blocks[:1], 0),  # type: ignore[arg-type]  # for the check of the outputs
+            interrupts=interrupts,
+            score=partial(score_text, tokenizer=tokenizer, groups=[self.periodic], window=size, progress=False),
+        )
+
+    def score(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int, folder: Path
+    ) -> dict[str, Any] | None:
+        """And save the results."""
+        if not self.test:
+            return None
+        logger.info("Scoring the test text.")
+        results = score_text(model, tokenizer, [self.test], window=self._window, batch_size=batch_size, progress=True)
+        results["seen_in_training"] = self.seen
+        processes.on_main(lambda: self._save(results, folder))
+        return results
+
+    def _save(self, results: dict[str, Any], folder: Path) -> None:
+        with writing(folder / TEXT_FILE) as file:
+            file.writelines(json.dumps({TEXT: text}) + "\n" for text in self.test)
+        report.save(results, folder)
+
+
+class _TextTrainer(RecipeTrainer):
+    shuffles = False  # its dataset does
+    train_dataset: TextBlocks
+
+    def __init__(self, *, score: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._score = score
+
+    def train_from(self, checkpoint: Checkpoint | None) -> PreTrainedModel:
+        if checkpoint is not None and (path := checkpoint.path / _PLACE_FILE).exists():
+            stored = read_json(path, _PLACE_VERSION, "is damaged. Delete it: the run then finds its place anew.")
+            self.train_dataset.go_to(Place(*(stored[name] for name in Place._fields)))
+        return super().train_from(checkpoint)
+
+    def add_to_checkpoint(self, path: Path) -> None:
+        place = self.train_dataset.place_before(self.state.global_step * self.train_dataset.rows_per_step)
+        write_json(path / _PLACE_FILE, {"format_version": _PLACE_VERSION, **place._asdict()})
+
+    def measure(self, model: PreTrainedModel, batch_size: int) -> dict[str, float]:
+        results = self._score(model, batch_size=batch_size)
+        found = {name: results[name] for name in TEXT_METRICS if results[name] is not None}
+        return {"loss": -results["log_likelihood"] / results["tokens"], **found}
+
+
+def _check(recipe: Recipe) -> None:
+    if recipe.method.rival:
+        raise NumValueError(f"{recipe.method.name} needs prompts and completions, not raw text. Name such a data.file.")
+    if (metric := best_metric(recipe)) not in ("None", "loss", *TEXT_METRICS):
+        raise NumValueError(f"Raw text has no {metric}. Set training.metric_for_best_model to bits_per_byte.")
+    file = recipe.eval.file
+    if file is not None and recipe.data.text_column is None and not holds_text(Path(file), recipe.data.columns):
+        raise NumValueError(
+            f"A run on raw text is scored on raw text, which {file} is not. Name another eval.file. "
+            "To score questions afterwards: numvalue eval RUN --data FILE."
+        )
+
+
+def _first(items: Iterable[Any], characters: float) -> list[Any]:
+    """Texts or passages, up to the one that reaches that many characters."""
+    items, counted = tee(items)
+    before = accumulate((len(getattr(each, "text", each)) for each in counted), initial=0)
+    return [each for _, each in zip(takewhile(lambda count: count < characters, before), items, strict=False)]
+
+
+def _block_size(recipe: Recipe, model: PreTrainedModel, arguments: TrainingArguments) -> int:
+    size, context = recipe.data.block_size, context_length(model.config)
+    if size is None:
+        return int(min(usual_window(model), max(_BATCH_TOKENS // arguments.train_batch_size, _LEAST_BLOCK)))
+    if context is not None and size > context:
+        raise NumValueError(f"data.block_size is {size}, but the model's context holds {context}. Make it no more.")
+    return size
+
+
+def _pack(tokenizer: PreTrainedTokenizerBase, config: Any, size: int, passages: list[Passage]) -> list[Block]:
+    if getattr(config, "overflow", None) == "error":
+        check_limits([Example(each.text, "", origin=each.origin) for each in passages], config, completions=False)
+    pairs = zip(passages, tokenized([each.text for each in passages], tokenizer), strict=True)
+    return list(pack((each.ended(tokenizer.eos_token_id) if ends else each for (_, ends, _), each in pairs), size))
