@@ -24,10 +24,10 @@ class MissingExtra(NumValueError, ModuleNotFoundError):
 
 @contextmanager
 def needs_extra(what: str, extra: str) -> Iterator[None]:
-    """Around the import of a library that only an extra installs."""
+    """Around the import of a library that only an extra installs, or installs in a version that is new enough."""
     try:
         yield
-    except ModuleNotFoundError as error:
+    except ImportError as error:
         raise MissingExtra(
             f"{what} needs {error.name}, from the {extra} extra. numvalue is not on PyPI, so run "
             f"pip install 'PATH_TO_CLONE[{extra}]' or pip install 'numvalue[{extra}] @ git+REPOSITORY_URL'."

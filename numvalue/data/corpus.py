@@ -98,6 +98,10 @@ def holds_text(path: Path, columns: tuple[str, str]) -> bool:
     suffix, choices = path.suffix.lower(), column_choices(columns)
     if path.is_dir() or suffix == ".md":
         return True
+    if suffix == ".txt":
+        with open_text(path) as file:
+            if len(file.readline(_WHOLE)) == _WHOLE:  # no header, and a corpus may be one line
+                return True
     if suffix in (".txt", *_TABLES):
         with suppress(MissingColumn), open_table(path, choices, "", quiet=True):
             return False

@@ -97,13 +97,15 @@ def table(results: dict[str, Any]) -> Table:
             f"{items['exact_match'].mean():.3f}"
         ]
 
-    grid = Table(title=f"Exact match by task and {title}", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    has_tasks = bool((frame["task"] != _NO_TASK).any())
+    grid = Table(title=f"Exact match by {'task and ' * has_tasks}{title}", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     grid.add_column("task", overflow="fold")
     for name in (*columns, "all"):
         grid.add_column(name, justify="right", no_wrap=True)
-    for task, items in frame.groupby("task", sort=False):
-        grid.add_row(Text(task_label(str(task))), *cells(items))
-    grid.add_section()
+    if has_tasks:
+        for task, items in frame.groupby("task", sort=False):
+            grid.add_row(Text(task_label(str(task))), *cells(items))
+        grid.add_section()
     grid.add_row("all", *cells(frame), style="bold")
     return grid
 
