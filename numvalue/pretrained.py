@@ -168,7 +168,8 @@ def loading(what: str, source: Source) -> Iterator[None]:
         elif (folder / REGRESSOR_FILE).exists():
             problem = "it holds a table's models. Use numvalue predict, or NumValueRegressor.load"
         elif what == "model" and (folder / "recipe.yaml").exists() and not has_model(folder):
-            problem = f"its training has not finished. Go on with: numvalue train --out {source} --resume"
+            problem = "its training has not finished. Name one of its checkpoint-N folders, or go on with: "
+            problem += f"numvalue train --out {source} --resume"
         else:
             problem = f"it is missing or damaged, so save it again with save_pretrained. transformers says: {cause}"
         raise NumValueError(f"Cannot load a {what} from {source}: {problem.rstrip('.')}.") from error

@@ -15,7 +15,7 @@ from numvalue.data.corpus import TEXT, Corpus, files_of, first_documents, pools,
 from numvalue.errors import NumValueError
 from numvalue.eval import report, text
 from numvalue.eval.text import TEXT_FILE
-from numvalue.folders import claimed, new_folder, read_json, unused
+from numvalue.folders import claimed, new_folder, unused
 from numvalue.pretrained import REGRESSOR_FILE
 
 _POOL = 1 << 20  # characters in memory at once
@@ -119,8 +119,7 @@ def _score_text(
         files_of(Path(str(corpus)), quiet=False)
         if not survey(first_documents(corpus.passages(), limit), 1).characters:  # a bad file is refused before the load
             raise NumValueError(f"{corpus} has no text. Name a file that has some.")
-        if window is None and (own := Path(run, report.RESULTS_FILE)).is_file() and Path(run, TEXT_FILE).is_file():
-            window = read_json(own, text.FORMAT_VERSION, "is damaged. Restore it, or give --window.").get("window")
+        window = window or text.trained_window(Path(run))
         model, tokenizer = load(run)
     groups = ([each.text for each in pool] for pool in pools(first_documents(corpus.passages(), limit), _POOL))
     window = window or text.usual_window(model)

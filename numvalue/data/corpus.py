@@ -31,7 +31,7 @@ _PLAIN, _JSON, _TABLES = (".txt", ".md"), (".jsonl", ".ndjson", ".json"), (".csv
 _IN_FOLDERS = (".txt", ".jsonl", ".parquet")
 _WHOLE, _PASSAGE = 1 << 14, 1 << 11  # characters: the longest document that is one passage, and a longer one's passages
 _IN_NUMBERS = f"{DIGITS}{MINUS_SIGNS}.,eE+ "
-_OTHER_NAME = "If yours has another name, set text_column."
+_OTHER_NAME = "If yours has another name, give it as data.text_column in a recipe, or as --text-column."
 
 
 class Passage(NamedTuple):
@@ -193,7 +193,9 @@ def _records(path: Path, column: str, *, all_columns: bool = False) -> Records:
         with open_table(path, ((column,),), _OTHER_NAME, quiet=True) as (header, _, rows):
             yield from ((origin, dict(zip(header, row + [""] * len(header), strict=False))) for origin, row in rows)
     elif suffix not in _JSON:
-        raise NumValueError(f"{path}: cannot tell the format. Name a folder, or a .txt, .jsonl, .csv or .parquet file.")
+        raise NumValueError(
+            f"{path}: cannot tell the format. Name a folder, or an uncompressed .txt, .jsonl, .csv or .parquet file."
+        )
     elif suffix != ".json" and not holds_a_list(path):
         yield from json_lines(path)
     else:

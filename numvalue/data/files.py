@@ -46,7 +46,9 @@ def read(
     elif suffix in (".json", ".jsonl", ".ndjson"):
         examples = _from_json(path, columns, [name for names in choices for name in names])
     else:
-        raise NumValueError(f"{path}: cannot tell the format. Name a file that ends in .jsonl, .csv, .tsv or .json.")
+        raise NumValueError(
+            f"{path}: cannot tell the format. Name an uncompressed .jsonl, .json, .csv, .tsv, .txt or .parquet file."
+        )
     if not examples:
         raise NumValueError(f"{path} holds no examples. Add rows with a {columns[0]!r} and a {columns[1]!r}.")
     warn_of_number_formats(examples, semicolons=delimiter == ";")

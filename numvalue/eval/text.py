@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,30 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from numvalue import processes
 from numvalue.console import progress_bar
 from numvalue.errors import NumValueError
+from numvalue.folders import read_json
 from numvalue.inference.documents import tokenized
 from numvalue.inference.rows import check_tokenizer, context_length
 from numvalue.inference.scoring import checked_window, likelihoods, text_metrics, windows
 
 FORMAT_VERSION = 2
 TEXT_FILE = "test-text.jsonl"  #: in a run's folder, the text that it was scored on
+PLACE_FILE, PLACE_VERSION = "text_place.json", 1  #: in a checkpoint of such a run: how far it has read
 USUAL_WINDOW = 1024
 _BATCH_TOKENS = 4096  # each has a row of logits
 
 
 def usual_window(model: PreTrainedModel) -> int:
     return min(context_length(model.config) or USUAL_WINDOW, USUAL_WINDOW)
+
+
+def trained_window(folder: Path) -> int | None:
+    """The size of the blocks, if this is a run on raw text or one of its checkpoints."""
+    problem = "is damaged. Restore it, or give --window."
+    if (folder / PLACE_FILE).is_file():
+        return read_json(folder / PLACE_FILE, PLACE_VERSION, problem).get("block_size")
+    if (folder / TEXT_FILE).is_file() and (folder / "results.json").is_file():
+        return read_json(folder / "results.json", FORMAT_VERSION, problem).get("window")
+    return None
 
 
 def score_text(

@@ -35,7 +35,8 @@ class NumValueLoraConfig(LoraConfig):
 def _upload_with_card(model: Any, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
     recorder = getattr(model.active_peft_config, "numvalue", None)
     if recorder is not None and recorder.is_numvalue:
-        add_usage(Path(working_dir), adapter=True, name=repo_id, base_model=hub_id(recorder.record.backbone))
+        base, options = hub_id(recorder.record.backbone), recorder.record.attached or {}
+        add_usage(Path(working_dir), adapter=True, name=repo_id, base_model=base, options=options)
     return _upload(model, working_dir, repo_id, *args, **kwargs)
 
 

@@ -127,7 +127,7 @@ class Recorder:
         if self.origin.tokenizer is not None:
             self.origin.tokenizer.save_pretrained(folder)
         if self.is_numvalue:
-            add_usage(folder, adapter=True, base_model=hub_id(record.backbone))
+            add_usage(folder, adapter=True, base_model=hub_id(record.backbone), options=record.attached or {})
         if record.backbone is None:
             logger.warning(
                 "The adapter in %s names no backbone, since its own came from no folder or hub id. Keep that "

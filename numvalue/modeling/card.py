@@ -1,6 +1,7 @@
 """The part of a model card that says how to install and load."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,16 @@ CARD_FILE = "README.md"
 PEFT_INSTALL_COMMAND = 'pip install "PATH_TO_CLONE[peft]" or pip install "numvalue[peft] @ git+REPOSITORY_URL"'
 
 ANY_NAME = "FOLDER_OR_HUB_ID"
+_BUILT_IN = {"gru", "mlp", "quantile", "constant", "mixture"}  # encoders and heads
 _BLANK_TITLE = "# Model Card for Model ID"  # of the form that transformers and peft leave unfilled
 
 
-def usage(*, adapter: bool, name: str = ANY_NAME, prompt: str | None = None) -> str:
+def usage(*, adapter: bool, name: str = ANY_NAME, prompt: str | None = None, options: Mapping[str, Any]) -> str:
+    """`options` are those of `attach`."""
     commands = PEFT_INSTALL_COMMAND.replace(" or ", "\n# or: ") if adapter else INSTALL_COMMAND
     what = "This is a LoRA adapter, and `load` fetches its backbone too. " if adapter else ""
+    if own := sorted({options.get("encoder") or "gru", *(options.get("heads") or ())} - _BUILT_IN):
+        what += f"First import the module that registers {' and '.join(f'`{name}`' for name in own)}. "
     return (
         f"## Use\n\n{what}Loading needs numvalue, which is not on PyPI. Install it from its repository:\n\n"
         f"```sh\n{commands}\n```\n\n"
@@ -26,7 +31,9 @@ def usage(*, adapter: bool, name: str = ANY_NAME, prompt: str | None = None) -> 
     )
 
 
-def add_usage(folder: Path, *, adapter: bool, name: str = ANY_NAME, base_model: str | None = None) -> None:
+def add_usage(
+    folder: Path, *, adapter: bool, name: str = ANY_NAME, base_model: str | None = None, options: Mapping[str, Any]
+) -> None:
     """Add `usage` to the folder's card, and keep whatever someone has written in it."""
     path = folder / CARD_FILE
     card: Any = ModelCard.load(path) if path.exists() else ModelCard(f"---\ntags: []\n---\n{_BLANK_TITLE}")
@@ -34,7 +41,7 @@ def add_usage(folder: Path, *, adapter: bool, name: str = ANY_NAME, base_model: 
     if text.startswith(_BLANK_TITLE):
         text = "# A causal language model with value-aware numbers\n\nThe method is from arXiv:2601.09706."
     if "numvalue.load(" not in text:
-        text += f"\n\n{usage(adapter=adapter)}"
+        text += f"\n\n{usage(adapter=adapter, options=options)}"
     card.text = f"\n{text.replace(ANY_NAME, name)}\n"
     card.data.tags = list(dict.fromkeys([*(card.data.tags or ()), "numvalue"]))
     card.data.library_name = "peft" if adapter else "transformers"
@@ -46,6 +53,8 @@ def add_usage(folder: Path, *, adapter: bool, name: str = ANY_NAME, base_model: 
 class CardMixin:
     """`push_to_hub` and `save_pretrained(push_to_hub=True)` both write their own card last, and then call this."""
 
+    config: Any
+
     def _upload_modified_files(self, working_dir: str, repo_id: str, *args: Any, **kwargs: Any) -> Any:
-        add_usage(Path(working_dir), adapter=False, name=repo_id)
+        add_usage(Path(working_dir), adapter=False, name=repo_id, options=vars(self.config))
         return super()._upload_modified_files(working_dir, repo_id, *args, **kwargs)  # type: ignore[misc]

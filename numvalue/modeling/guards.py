@@ -74,7 +74,7 @@ def warn_backward(gradient: Tensor) -> None:
 def warn_untrained_encoder() -> None:
     warnings.warn(
         "No number of this batch is given, as when every token is labelled. With projection=False only given numbers "
-        "train f(x), so it may stay untrained. Label the prompts -100, or attach with projection=True.",
+        "train f(x), so it may stay untrained. Train on prompts that are labelled -100, or set projection=True.",
         stacklevel=1,
     )
 

@@ -43,7 +43,7 @@ def export(source: str, out: Path, *, vllm: bool) -> None:
             else:
                 model.save_pretrained(draft)
             if isinstance(model.config, NumValueConfig) and not vllm:
-                add_usage(draft, adapter=False)
+                add_usage(draft, adapter=False, options=vars(model.config))
             for path in sorted(draft.iterdir(), key=lambda path: path.name in MODEL_MARKS):
                 path.rename(out / path.name)
         finally:

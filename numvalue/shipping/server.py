@@ -41,7 +41,7 @@ def serve(source: str, host: str, port: int, prepare: Callable[[], None]) -> Non
             self.loader = _Loader(source, prepare)
             super().run(*args, **kwargs)
 
-    logger.info("Starting an endpoint at http://%s:%d/v1 for the model %r.", host, port, source)
+    logger.info("Loading %r. It answers at http://%s:%d/v1 once the log says 'Uvicorn running'.", source, host, port)
     Server(source, host=host, port=port)
 
 

@@ -142,6 +142,11 @@ class Start(NamedTuple):
         if self.step > last_step:
             raise NumValueError(f"{folder} has reached step {self.step} already. Make --max-steps at least that.")
 
+    @property
+    def planned_steps(self) -> int:
+        """The length that the run had when the checkpoint was saved."""
+        return int(self.checkpoint.state()["max_steps"]) if self.checkpoint else 0
+
     def best(self, folder: Path) -> Path | None:
         """The checkpoint that `load_best_model_at_end` loads."""
         best = self.checkpoint and self.checkpoint.state().get("best_model_checkpoint")

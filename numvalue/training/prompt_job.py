@@ -10,7 +10,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArgum
 
 from numvalue import processes
 from numvalue.data import Example
-from numvalue.errors import NumValueError, shorten
+from numvalue.data.tables import MissingColumn
+from numvalue.errors import NumValueError, explaining, shorten
 from numvalue.eval import report
 from numvalue.eval.lengths import score_longer
 from numvalue.eval.quantities import NUMERIC, true_value
@@ -30,7 +31,10 @@ logger = logging.getLogger(__name__)
 
 class PromptJob:
     def __init__(self, recipe: Recipe, *, longer: bool) -> None:
-        self.recipe, self.splits, self._longer = recipe, Splits.of(recipe), longer
+        with explaining(
+            "", "Those keys are under data. For raw text, name its column in data.text_column.", MissingColumn
+        ):
+            self.recipe, self.splits, self._longer = recipe, Splits.of(recipe), longer
         self.periodic = self.splits.periodic
         _check_metric(best_metric(recipe), self.periodic)
 

@@ -157,7 +157,9 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
     if adapter or recipe.method.attaches:
         own_data = recipe.data.file or recipe.data.dataset or recipe.eval.file  # which a card must not give away
         prompt = None if own_data or results is None else results["predictions"][0]["prompt"]
-        lines.append(usage(adapter=adapter, prompt=prompt))
+        lines.append(
+            usage(adapter=adapter, prompt=prompt, options=recipe.method.attach_options if name == "numvalue" else {})
+        )
     with writing(folder / CARD_FILE) as file:
         file.write("\n\n".join(lines) + "\n")
 

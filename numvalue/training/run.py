@@ -91,6 +91,13 @@ def run_recipe(
         start.check(folder, trainer.last_step)
     if recipe is not None and source is not recipe:
         logger.info("Going on with the recipe stored in %s: the built-in %s may have changed since.", source, recipe)
+    if 0 < start.step < trainer.last_step != start.planned_steps and "constant" not in arguments.lr_scheduler_type:
+        logger.warning(
+            "The steps so far had the learning rates of a run of %d steps, so this one will differ from an unbroken "
+            "one of %d. To extend runs exactly, use training.lr_scheduler_type: constant.",
+            start.planned_steps,
+            trainer.last_step,
+        )
     if settings.warmup_steps >= trainer.last_step:
         logger.warning("method.warmup_steps covers the whole run, so only numvalue's own parts will be trained.")
     repository = processes.on_main(lambda: record.open_repository(settings))

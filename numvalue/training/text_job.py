@@ -17,7 +17,7 @@ from numvalue.data.commas import warn_of_series
 from numvalue.data.corpus import TEXT, Corpus, Passage, files_of, holds_text, pools, survey
 from numvalue.errors import NumValueError
 from numvalue.eval import report
-from numvalue.eval.text import TEXT_FILE, score_text, usual_window
+from numvalue.eval.text import PLACE_FILE, PLACE_VERSION, TEXT_FILE, score_text, usual_window
 from numvalue.folders import read_json, write_json, writing
 from numvalue.inference.complete import Questions
 from numvalue.inference.documents import Block, pack, tokenized
@@ -32,7 +32,6 @@ from numvalue.training.trainer import RecipeTrainer
 
 logger = logging.getLogger(__name__)
 
-_PLACE_FILE, _PLACE_VERSION = "text_place.json", 1
 # In characters: the most that is held out, the sample for a vocabulary, and the start of a stream that gives both.
 _MOST_HELD, _SAMPLE, _STREAM_START = 1 << 18, 1 << 20, 1 << 23
 _PERIODIC_ITEM = 256  # characters
@@ -153,14 +152,15 @@ class _TextTrainer(RecipeTrainer):
         self._score = score
 
     def train_from(self, checkpoint: Checkpoint | None) -> PreTrainedModel:
-        if checkpoint is not None and (path := checkpoint.path / _PLACE_FILE).exists():
-            stored = read_json(path, _PLACE_VERSION, "is damaged. Delete it: the run then finds its place anew.")
+        if checkpoint is not None and (path := checkpoint.path / PLACE_FILE).exists():
+            stored = read_json(path, PLACE_VERSION, "is damaged. Delete it: the run then finds its place anew.")
             self.train_dataset.go_to(Place(*(stored[name] for name in Place._fields)))
         return super().train_from(checkpoint)
 
     def add_to_checkpoint(self, path: Path) -> None:
         place = self.train_dataset.place_before(self.state.global_step * self.train_dataset.rows_per_step)
-        write_json(path / _PLACE_FILE, {"format_version": _PLACE_VERSION, **place._asdict()})
+        facts = {**place._asdict(), "block_size": self.train_dataset.block_size}
+        write_json(path / PLACE_FILE, {"format_version": PLACE_VERSION, **facts})
 
     def measure(self, model: PreTrainedModel, batch_size: int) -> dict[str, float]:
         results = self._score(model, batch_size=batch_size)

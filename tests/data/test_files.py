@@ -95,7 +95,7 @@ def test_other_column_names_line_breaks_and_labels(read_file):
         ("a.csv", "prompt,completion,Prompt\na,1,b\n", "two columns are named 'prompt'"),
         ("a.csv", CSV + "completion,prompt\n2,b\n", "line 5 is a second header"),
         ("a.csv", "prompt,completion,\nAdd 1,000 and 2,1002\n", "3 fields, but the header has 2"),
-        ("a.xlsx", "", "ends in .jsonl"),
+        ("a.xlsx", "", "uncompressed .jsonl"),
         ("a.json", '{"add": {}}', "'add' is not a NUPA task"),
         (
             "a.json",

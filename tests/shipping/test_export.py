@@ -39,11 +39,12 @@ def test_an_exported_adapter_needs_no_backbone_and_gives_the_same_logits(make_ad
 
 
 def test_an_exported_run_leaves_its_data_and_its_pickles_behind(cli):
-    cli("train", "tiny.yaml", "--out", "run")
+    cli("train", "tiny.yaml", "--out", "run", "--set", "method.heads={size: 1}")
 
     cli("export", "run", "--out", "out")
 
     assert {path.suffix for path in Path("out").rglob("*")} == {".json", ".safetensors", ".py", ".md"}
+    assert all("module that registers `size`." in Path(name, "README.md").read_text() for name in ("run", "out"))
     assert_close(numvalue.load("out")[0].state_dict(), numvalue.load("run")[0].state_dict())
 
 

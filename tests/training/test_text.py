@@ -227,6 +227,7 @@ def test_a_backbone_that_cannot_part_documents_and_a_long_number_are_reported(re
     [
         ({"data.block_size": 999}, "context holds 256"),
         ({"data.text_column": "body"}, "line 1: there is no 'body', only 'text'"),
+        ({"data.file": "named.jsonl"}, "name its column in data.text_column"),
         ({"data.file": "listed.jsonl"}, "line 2: 'text' is"),
         ({"data.file": "short.txt"}, "too short to hold some out"),
         ({"data.file": "empty.txt"}, "has no text"),
@@ -240,6 +241,7 @@ def test_a_backbone_that_cannot_part_documents_and_a_long_number_are_reported(re
 )
 def test_mistakes_are_refused_before_anything_is_written(recipe, changes, message):
     Path("listed.jsonl").write_text('{"text": "a"}\n{"text": ["b"]}\n')
+    Path("named.jsonl").write_text('{"content": "a"}\n')
     Path("short.txt").write_text("1" * 40)
     Path("empty.txt").touch()
     Path("nothing").mkdir()
@@ -248,6 +250,14 @@ def test_mistakes_are_refused_before_anything_is_written(recipe, changes, messag
     with pytest.raises(NumValueError, match=message):
         numvalue.train(recipe, out="run", overrides=changes)
     assert not Path("run").exists()
+
+
+def test_a_checkpoint_keeps_the_window_and_a_longer_schedule_gets_a_warning(recipe, cli, caplog):
+    numvalue.train(recipe, out="run", overrides={"training.max_steps": 3})
+    assert "unbroken" not in caplog.text
+
+    assert "windows of 48 " in cli("eval", "run/checkpoint-3", "--perplexity", "stories.jsonl", "--limit", "1").out
+    assert "a run of 3 steps" in cli("train", "--out", "run", "--resume", "--max-steps", "4").err
 
 
 def test_a_changed_folder_is_not_resumed(recipe):
