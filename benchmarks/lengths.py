@@ -92,6 +92,13 @@ def longer_items(length):
     return own + [each for each in rest if each.task not in ALIGNED]
 
 
+CURVES = {
+    name + ending: {"label": f"{label}, {time}", "color": color, "linestyle": line}
+    for name, time, line in (("quick", "ten minutes", "--"), ("best", "an hour", "-"))
+    for ending, label, color in (("", "numvalue", "C0"), ("-plain", "Plain tokens", "C1"), ("-abacus", "Abacus", "C7"))
+}
+
+
 def cells(predictions):
     """By task and length, the right answers and the items."""
     groups = pd.DataFrame(predictions).groupby(["task", "length"], sort=False)["exact_match"]
@@ -174,10 +181,10 @@ def write_page(results, out):
     with drawing(out / "by-length.png") as axes:
         shown = aligned[~aligned["length"].between(15, 19) & ~aligned["name"].str.endswith(tuple(ABLATION))]
         for name, own in shown.groupby("name", sort=False):
-            axes.plot(exact_match(own, "length").sort_index(), marker="o", markersize=4, label=name)
+            axes.plot(exact_match(own, "length").sort_index(), marker="o", markersize=4, **CURVES[name])
         axes.axvspan(1, 7, color="gray", alpha=0.15, label="trained lengths")
         length_axis(axes, shown["length"])
-        axes.set(ylim=RANGE, ylabel="Exact match on the 14 aligned tasks")
+        axes.set(ylim=RANGE, xlabel="Digits of the operands", ylabel="Exact match on 14 tasks, such as sums")
         axes.figure.legend(loc="outside right upper", frameon=False)
 
 

@@ -11,6 +11,7 @@ import yaml
 import numvalue
 from numvalue.modeling.marks import Marks
 from numvalue.studies.study import Study
+from numvalue.training.logs import logged
 from numvalue.training.recipe_files import load_recipe
 
 ROOT = Path(__file__).parents[1]
@@ -25,15 +26,70 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
+def script(page):
+    """A page's Python, but for what needs a hub to push to, which is in test_sharing.py."""
+    return "\n".join(block for block in blocks(page, "python") if "USER/" not in block)
+
+
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/lora.md"])
+@pytest.mark.parametrize("page", ["docs/models.md", "docs/lora.md"])
 def test_a_pages_python_learns_its_row_and_prints_the_answer(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     torch.manual_seed(0)
 
-    exec("\n".join(blocks(page, "python")), {"__name__": "page"})
+    exec(script(page), names := {"__name__": "page"})
 
     assert "12.5 + 7 = 19.5" in capsys.readouterr().out.splitlines()
+    assert page == "docs/models.md" or names["trainer"].state.global_step == 1
+
+
+def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    toy = '"training.max_steps": 50, "training.per_device_train_batch_size": 16, "training.eval_strategy": "no", '
+    toy += '"eval.longer_lengths": [], "backbone.config.num_hidden_layers": 2'
+
+    exec(script("README.md").replace('"training.max_steps": 1000', toy).replace("=100)", "=10)"), names := {})
+
+    (shown,), (line, score) = blocks("README.md", "text"), capsys.readouterr().out.splitlines()
+    question, answer = shown.splitlines()[0].split(" = ")
+    assert line.startswith(f"{question} = ") and sum(map(int, question.split(" + "))) == int(answer)
+    assert score == f"{names['results']['exact_match']:.0%} of the 20-digit sums are right"
+    losses = [entry["loss"] for entry in logged(names["run"].folder) if "loss" in entry]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_the_tutorial_gives_a_model_that_adds_and_that_the_serving_page_exports(cli, capsys):
+    page = "docs/tutorial.md"
+    (write, use), recipe = blocks(page, "python"), yaml.safe_load(*blocks(page, "yaml"))
+    exec(write.replace("50_000", "4000").replace("range(1, 8)", "[2]").replace("200, [30]", "8, [3]"), {})
+    recipe["training"].update(max_steps=200, per_device_train_batch_size=32, eval_strategy="no", save_strategy="no")
+    recipe["backbone"]["config"]["num_hidden_layers"] = 2
+    Path("sums.yaml").write_text(yaml.safe_dump(recipe))
+
+    for command in commands(page):
+        check_result(command, cli(*command, *["--max-steps", "2"] * ("--max-steps" in command)))
+    exec(use, {})
+
+    marked, plain = capsys.readouterr().out.splitlines()
+    assert marked.startswith("<num>123456789012 +<num> 987654321098 =<num> ") and re.fullmatch(
+        r"\d+ \+ \d+ = \d+", plain
+    )
+    assert json.loads(Path("runs/sums/results.json").read_text())["exact_match"] > 0.2  # a guess has 0.01
+    cli(*commands("docs/serving.md")[1])
+    assert cli("generate", "my-model", "12 + 34 =").out == cli("generate", "runs/sums", "12 + 34 =").out != "\n"
+
+
+@pytest.mark.hub
+def test_the_extending_pages_parts_are_trained():
+    exec(script("docs/extending.md"), names := {"__name__": "page"})
+    model, tokenizer = names["model"].train(), names["tokenizer"]
+    ids = torch.tensor([tokenizer.encode("1 + 2 = 3")])
+    output = model(ids, labels=ids)
+
+    (output.loss + numvalue.losses.create("overshoot", tokenizer, shift=True)(output.logits, ids)).backward()
+
+    assert model.num_magnitude.network.linear.weight.grad.any() and model.num_encoder.network.linear.weight.grad.any()
 
 
 @pytest.mark.hub
@@ -54,18 +110,6 @@ def test_the_scoring_pages_python_runs(tmp_path, monkeypatch):
     exec("\n".join(blocks("docs/scoring.md", "python")), names)
 
     assert names["result"]["bits_per_byte"] > 0 > max(names["scores"])
-
-
-@pytest.mark.hub
-def test_the_chat_pages_python_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    names = {"__name__": "page"}
-
-    exec("\n".join(blocks("docs/chat.md", "python")), names)
-
-    assert names["trainer"].state.global_step == 1
-    assert numvalue.load("my-chat-model")[1].chat_template == names["tokenizer"].chat_template
 
 
 @pytest.mark.hub
@@ -109,12 +153,6 @@ def test_the_place_attention_pages_model_has_the_positions_and_places_of_its_tab
     assert list(map(str, (torch.arange(11) - marks.merged).tolist())) == rows["Position"]
 
 
-def test_the_chat_recipe_is_valid():
-    (text,) = blocks("docs/chat.md", "yaml")
-
-    assert load_recipe(yaml.safe_load(text)).data.file.endswith("chats.jsonl")
-
-
 def test_the_lora_recipe_is_valid():
     (text,) = blocks("docs/lora.md", "yaml")
 
@@ -128,7 +166,7 @@ def test_the_example_study_is_valid():
 
 
 def test_the_example_recipe_is_valid():
-    (text,) = blocks("docs/recipes.md", "yaml")
+    text, _ = blocks("docs/recipes.md", "yaml")
 
     assert load_recipe(yaml.safe_load(text)).training.arguments["learning_rate"] == 1e-4
 
@@ -138,17 +176,20 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("numvalue ")]
 
 
-# The sharing page's command needs a hub, and is in test_sharing.py. The results page's take hours.
+# The results page's commands take hours. The tutorial's are run above, and the serving page's in tests/shipping.
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) and Path(page).stem not in ("sharing", "results")]
+    "page", [page for page in PAGES if commands(page) and Path(page).stem not in ("results", "tutorial", "serving")]
 )
 def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
     text = " ".join(map(" ".join, commands(page)))
     Path("my-study.yaml").write_text("".join(blocks("docs/studies.md", "yaml")))
+    Path("text.yaml").write_text(blocks("docs/recipes.md", "yaml")[1])
     Path("my.yaml").write_text(yaml.safe_dump(tiny_recipe))
     for name in ("my.csv", "test.csv"):
         Path(name).write_text("prompt,completion\n" + "".join(f"{n} + 1 =, {n + 1}\n" for n in range(10)))
     Path("gsm8k-test.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "It is 2. #### 2"}\n')
+    for name in ("corpus.txt", "other.txt"):
+        Path(name).write_text("".join(f"In {name}, crate {n} weighs {n * n} kg.\n" for n in range(200)))
     write_cars()
     if "RUN" in text or "runs/nupa-quick" in text:
         overrides = {"data.nupa.tasks": "add,sub", "backbone.config.max_position_embeddings": 2048}
@@ -159,7 +200,7 @@ def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
 
     for command in commands(page):
         toy = TOY_SIZE.get(command[0], "").split()
-        if "data.file=my.csv" in command or "--resume" in command:
+        if "text.yaml" in command or "--resume" in command:
             toy = ["--max-steps", "2"]
         check_result(command, cli(*command, *toy))
 
@@ -171,6 +212,13 @@ def check_result(command, printed):
     elif "runs/cars" in command:
         rmse = json.loads(Path("runs/cars/results.json").read_text())["methods"]["numvalue"]["rmse"]
         assert f"{rmse:,.0f}" in printed.out if command[0] == "fit" else "150" in printed.out
+    elif "text.yaml" in command:
+        assert f"{json.loads(Path('runs/text/results.json').read_text())['bits_per_byte']:.4f}" in printed.out
+    elif "--perplexity" in command:
+        model, tokenizer = numvalue.load(command[1])
+        window = int(re.search(r"windows of (\d+)", printed.out)[1])
+        bits = numvalue.perplexity(model, tokenizer, Path(command[-1]).read_text(), window=window)["bits_per_byte"]
+        assert float(printed.out.split()[1]) == pytest.approx(bits, abs=1e-3)
     elif command[0] in ("train", "eval"):
         folder = Path(printed.err.split()[-1])
         rights = [json.loads(line)["exact_match"] for line in (folder / "predictions.jsonl").read_text().splitlines()]
@@ -189,7 +237,9 @@ def check_result(command, printed):
         assert f"Wrote {len(numvalue.data.read(command[command.index('--out') + 1]))} items" in printed.err
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("results/*/*.md"))]
+)
 def test_each_link_leads_somewhere(page):
     text = re.sub(r"```.*?```|`[^`\n]*`", "", (ROOT / page).read_text(encoding="utf-8"), flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):

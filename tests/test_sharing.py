@@ -170,14 +170,15 @@ def test_a_run_is_pushed_without_its_pickles(lora, hub, push_backbone, tiny_reci
     assert not list(hub.folder("mock/run").glob("*.jsonl"))
 
 
-def test_the_sharing_page_runs(hub, push_backbone):
+def test_the_manuals_way_to_share_runs(hub, push_backbone):
     push_backbone()
-    page = (Path(__file__).parents[1] / "docs/sharing.md").read_text(encoding="utf-8")
-    script = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    page = (Path(__file__).parents[1] / "docs/models.md").read_text(encoding="utf-8")
+    attaching, *_, sharing = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    script = attaching + sharing
 
     exec(script.replace("distilbert/distilgpt2", "mock/base").replace("USER/", "mock/"), names := {})
 
-    assert isinstance(names["model"], peft.PeftModel) and names["model"].backbone.dtype == torch.bfloat16
+    assert names["model"].name_or_path == "mock/my-model" and names["model"].backbone.dtype == torch.bfloat16
 
 
 def test_a_push_that_fails_loses_nothing(hub, tiny_recipe, monkeypatch):

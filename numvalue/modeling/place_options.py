@@ -1,4 +1,4 @@
-"""The options of `place_attention`. `docs/reference.md` explains them."""
+"""The options of `place_attention`. `docs/place-attention.md` explains them."""
 
 from collections.abc import Mapping
 from typing import Any
