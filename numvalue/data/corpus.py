@@ -18,16 +18,16 @@ from typing import Any, NamedTuple, TextIO
 from numvalue.data.example import check_characters
 from numvalue.data.files import column_choices
 from numvalue.data.parquet import is_parquet, open_parquet, parquet_records
-from numvalue.data.records import Records, SeveralValues, holds_a_list, json_lines, listed, parse_json
+from numvalue.data.records import JSON_SUFFIXES, Records, json_records
 from numvalue.data.tables import MissingColumn, column_key, open_table
-from numvalue.data.text import open_text, read_text
+from numvalue.data.text import open_text
 from numvalue.errors import NumValueError, explaining, needs_extra, shorten
 from numvalue.numerals import DIGITS, MINUS_SIGNS
 
 logger = logging.getLogger(__name__)
 
 TEXT = "text"  #: the column's usual name
-_PLAIN, _JSON, _TABLES = (".txt", ".md"), (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+_PLAIN, _TABLES = (".txt", ".md"), (".csv", ".tsv")
 _IN_FOLDERS = (".txt", ".jsonl", ".parquet")
 _WHOLE, _PASSAGE = 1 << 14, 1 << 11  # characters: the longest document that is one passage, and a longer one's passages
 _IN_NUMBERS = f"{DIGITS}{MINUS_SIGNS}.,eE+ "
@@ -192,21 +192,13 @@ def _records(path: Path, column: str, *, all_columns: bool = False) -> Records:
     elif (suffix := path.suffix.lower()) in _TABLES:
         with open_table(path, ((column,),), _OTHER_NAME, quiet=True) as (header, _, rows):
             yield from ((origin, dict(zip(header, row + [""] * len(header), strict=False))) for origin, row in rows)
-    elif suffix not in _JSON:
+    elif suffix not in JSON_SUFFIXES:
         raise NumValueError(
             f"{path}: cannot tell the format. Name a folder, or an uncompressed .txt, .jsonl, .csv or .parquet file."
         )
-    elif suffix != ".json" and not holds_a_list(path):
-        yield from json_lines(path)
     else:
-        try:
-            content = parse_json(read_text(path), path)
-        except SeveralValues:
-            yield from json_lines(path)
-            return
-        records = listed(content, [column], path)
-        for number, record in enumerate([content] if records is None else records, 1):
-            yield f"{path}, record {number}", record
+        found = json_records(path, [column])
+        yield from [(f"{path}, record 1", found)] if isinstance(found, dict) else found
 
 
 def _streamed(arguments: Mapping[str, Any]) -> Records:

@@ -15,9 +15,8 @@ from numvalue.data.example import ASSISTANT, Example, paired
 from numvalue.data.nupa.official import from_layout
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.data.parquet import is_parquet, parquet_records
-from numvalue.data.records import SeveralValues, holds_a_list, json_lines, listed, parse_json
+from numvalue.data.records import JSON_SUFFIXES, json_records
 from numvalue.data.tables import CELL_ERRORS, MissingColumn, column_key, open_table
-from numvalue.data.text import read_text
 from numvalue.errors import NumValueError, shorten
 
 _NO_CELL = object()  # past the end of a short row
@@ -41,9 +40,7 @@ def read(
             examples = [_example(_record(header, row), origin, columns) for origin, row in rows]
     elif is_parquet(path):
         examples = [_example(record, origin, columns) for origin, record in parquet_records(path)]
-    elif suffix in (".jsonl", ".ndjson") and not holds_a_list(path):
-        examples = [_example(record, origin, columns) for origin, record in json_lines(path)]
-    elif suffix in (".json", ".jsonl", ".ndjson"):
+    elif suffix in JSON_SUFFIXES:
         examples = _from_json(path, columns, [name for names in choices for name in names])
     else:
         raise NumValueError(
@@ -80,12 +77,8 @@ def read_table(path: str | os.PathLike[str], columns: Sequence[str]) -> pd.DataF
 
 
 def _from_json(path: Path, columns: tuple[str, str], names: list[str]) -> list[Example]:
-    try:
-        content = parse_json(read_text(path), path)
-    except SeveralValues:
-        return [_example(record, origin, columns) for origin, record in json_lines(path)]
-    if (records := listed(content, names, path)) is not None:
-        return [_example(each, f"{path}, record {number}", columns) for number, each in enumerate(records, 1)]
+    if not isinstance(content := json_records(path, names), dict):
+        return [_example(record, origin, columns) for origin, record in content]
     cells = (each for task in content.values() for each in (task.values() if isinstance(task, dict) else [task]))
     if TASKS.keys() & content.keys() or all(isinstance(each, list) for each in cells):
         return list(from_layout(content, path))

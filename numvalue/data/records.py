@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from numvalue.data.tables import column_key
-from numvalue.data.text import open_text
+from numvalue.data.text import open_text, read_text
 from numvalue.errors import NumValueError, shorten
 
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
 
 
@@ -36,6 +37,19 @@ def parse_json(text: str, path: Path, line: int = 1) -> Any:
             f"{path}, line {line + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg}). Mend the "
             "line. A .jsonl file has one whole object on each line, and a .json file has one value in all."
         ) from None
+
+
+def json_records(path: Path, columns: Collection[str]) -> Records | dict[str, Any]:
+    """Or the file's one object, if that is no layout of records with some of these `columns`."""
+    if path.suffix.lower() != ".json" and not holds_a_list(path):
+        return json_lines(path)
+    try:
+        content = parse_json(read_text(path), path)
+    except SeveralValues:
+        return json_lines(path)
+    if (records := listed(content, columns, path)) is None:
+        return dict(content)
+    return ((f"{path}, record {number}", each) for number, each in enumerate(records, 1))
 
 
 def holds_a_list(path: Path) -> bool:

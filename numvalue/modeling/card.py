@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 from numvalue.modeling.configuration import INSTALL_COMMAND
 
 CARD_FILE = "README.md"
-PEFT_INSTALL_COMMAND = 'pip install "PATH_TO_CLONE[peft]" or pip install "numvalue[peft] @ git+REPOSITORY_URL"'
+_PEFT_INSTALL_COMMANDS = 'pip install "PATH_TO_CLONE[peft]"\n# or: pip install "numvalue[peft] @ git+REPOSITORY_URL"'
 
 ANY_NAME = "FOLDER_OR_HUB_ID"
 _BUILT_IN = {"gru", "mlp", "quantile", "constant", "mixture"}  # encoders and heads
@@ -19,7 +19,7 @@ _BLANK_TITLE = "# Model Card for Model ID"  # of the form that transformers and 
 
 def usage(*, adapter: bool, name: str = ANY_NAME, prompt: str | None = None, options: Mapping[str, Any]) -> str:
     """`options` are those of `attach`."""
-    commands = PEFT_INSTALL_COMMAND.replace(" or ", "\n# or: ") if adapter else INSTALL_COMMAND
+    commands = _PEFT_INSTALL_COMMANDS if adapter else INSTALL_COMMAND
     what = "This is a LoRA adapter, and `load` fetches its backbone too. " if adapter else ""
     if own := sorted({options.get("encoder") or "gru", *(options.get("heads") or ())} - _BUILT_IN):
         what += f"First import the module that registers {' and '.join(f'`{name}`' for name in own)}. "

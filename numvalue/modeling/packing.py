@@ -12,6 +12,7 @@ from numvalue.devices import to_host, upload
 from numvalue.errors import NumValueError
 from numvalue.modeling.backbone import Request, probing, run_backbone
 from numvalue.modeling.compat import CACHE, eager
+from numvalue.modeling.configuration import drops_digits
 from numvalue.modeling.feed import Feed
 
 _VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -56,7 +57,7 @@ def obstacle(model: Any) -> str:
     The first call runs the backbone, so a trainer makes it before FSDP shards the weights.
     """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if not getattr(model.config, "given_digits", True):
+    if drops_digits(model.config):
         return "given_digits=False shortens its rows"
     if (options := getattr(model.config, "place_attention", None)) and not options["bias"]:
         return "place attention keeps documents apart by its bias, which is off"

@@ -1,6 +1,5 @@
 """`numvalue export`: a checkpoint that stands alone."""
 
-import json
 import logging
 import shutil
 from pathlib import Path
@@ -10,7 +9,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 
 from numvalue.folders import claimed, partial_path, unused
 from numvalue.loading import load
-from numvalue.lora.record import RECORD_FILE
+from numvalue.lora.record import RECORD_FILE, Record
 from numvalue.modeling.card import add_usage
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.pretrained import MODEL_MARKS, find_file, load_config
@@ -29,7 +28,7 @@ def export(source: str, out: Path, *, vllm: bool) -> None:
         for_vllm.check(load_config(source))  # before the weights are read
     model, tokenizer = load(source, **options)
     if adapter:
-        if (record := find_file(source, RECORD_FILE)) and json.loads(record.read_bytes()).get("quantization"):
+        if (record := find_file(source, RECORD_FILE)) and Record.read(record).quantization:
             logger.warning("The adapter was trained over quantised weights, and is merged into the full ones.")
         model = model.merge_and_unload()
     if vllm:

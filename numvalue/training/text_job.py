@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Iterable
 from functools import partial
-from itertools import accumulate, takewhile, tee
 from pathlib import Path
 from typing import Any
 
@@ -183,9 +182,13 @@ def _check(recipe: Recipe) -> None:
 
 def _first(items: Iterable[Any], characters: float) -> list[Any]:
     """Texts or passages, up to the one that reaches that many characters."""
-    items, counted = tee(items)
-    before = accumulate((len(getattr(each, "text", each)) for each in counted), initial=0)
-    return [each for _, each in zip(takewhile(lambda count: count < characters, before), items, strict=False)]
+    taken = []
+    for item in items:
+        taken.append(item)
+        characters -= len(item.text if isinstance(item, Passage) else item)
+        if characters <= 0:
+            break
+    return taken
 
 
 def _block_size(recipe: Recipe, model: PreTrainedModel, arguments: TrainingArguments) -> int:
