@@ -19,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers import AutoModelForCausalLM
 
 import numvalue
+from numvalue.inference.rows import encode
 from numvalue.integrations.vllm import PromptEmbedder
 
 PROMPTS, ANSWERS = ["12.5 + 7 =", "mp3 costs -1,250.00 or 6e23, so"], [" 19.5", " 7/13"]
@@ -46,6 +47,9 @@ methods:
 seeds: [1]
 longer: {lengths: [4], per_length: 2}
 """
+#: Grammar version 1 reads these amounts without their signs.
+AMOUNTS = ["a net -$35.10 and −€4 make", "from $5-$9, or -¥300 less -7, is"]
+AMOUNT_EXAMPLES = [numvalue.data.Example(each, " -$39.10") for each in AMOUNTS]
 RIVAL_TEXTS = {
     "places": ("mp3 is -1,250.00 or 6e23, so", " 19.5"),
     "abacus": ("21.5 + 7 =", " 91.5"),
@@ -69,6 +73,8 @@ def outputs(name):
         log = map(json.loads, Path(name, "log.jsonl").read_text(encoding="utf-8").splitlines())
         losses = [entry[key] for entry in log for key in ("loss", "eval_loss") if key in entry]
         return {"figures": losses + [weight.std().item() for weight in numvalue.load(name)[0].parameters()]}
+    if name.startswith("amounts"):
+        return amounts_outputs(name)
     if name == "table":
         model, table = numvalue.NumValueRegressor.load(name), pd.read_csv("cars.csv")[::7]
         return {"figures": np.concatenate([model.predict(table), *model.predict_interval(table, 0.8)]).tolist()}
@@ -101,6 +107,26 @@ def outputs(name):
         **found,
         "figures": figures + ([] if name == "reversed" else numvalue.score(model, tokenizer, PROMPTS, ANSWERS)),
     }
+
+
+def amounts_outputs(name):
+    if name.endswith("table"):
+        model, table = numvalue.NumValueRegressor.load(name), pd.read_csv("amounts.csv")[::7]
+        return {"figures": np.concatenate([model.predict(table), *model.predict_interval(table, 0.8)]).tolist()}
+    if name.endswith("vllm"):
+        embedded = [each["prompt_embeds"].sum(1) for each in PromptEmbedder(name).for_llm(AMOUNTS)]
+        return {"figures": torch.cat(embedded).tolist()}
+    model, tokenizer = numvalue.load(name)
+    found = {"ids": tokenizer(AMOUNTS)["input_ids"]}
+    found["text"] = numvalue.complete(model, tokenizer, AMOUNTS, max_new_tokens=8)
+    if hasattr(model.config, "numvalue_rival"):  # it has no likelihoods
+        return {
+            **found,
+            "figures": [],
+            "rows": [[*row[:2]] for row in encode(AMOUNT_EXAMPLES, tokenizer, model.config)],
+        }
+    whole = numvalue.perplexity(model, tokenizer, " ".join(AMOUNTS))["bits_per_byte"]
+    return {**found, "figures": [*numvalue.score(model, tokenizer, AMOUNTS, [" -$39.10", " 7"]), whole]}
 
 
 def write_first():
@@ -201,6 +227,47 @@ def write_text_runs_and_an_export():
         picture.unlink()
 
 
+def write_amounts():
+    """Each kind of folder that reads numbers, by the last release with grammar version 1."""
+    from numvalue.cli import app
+
+    lines = [(f"{'-' * (n % 2)}${n * 7 / 4:.2f} and {'−' * (n % 3 == 0)}€{n} make", f" -${n * 3}") for n in range(60)]
+    pd.DataFrame(lines, columns=["prompt", "completion"]).to_csv("prompts.csv", index=False)
+    Path("corpus.txt").write_text("".join(f"{a}{b}.\n" for a, b in lines * 6).replace("€", "$").replace("−", "-"))
+    quick = {"eval.longer_lengths": [], "backbone.config.num_attention_heads": 4}
+    placed = {**quick, "method.place_attention": True}
+    numvalue.train(RECIPE, out="run", overrides=placed)
+    numvalue.train(RECIPE, out="amounts-place-attention", overrides=placed)
+    text = {**placed, "data": {"file": "corpus.txt", "block_size": 48}}
+    numvalue.train(RECIPE, out="amounts-text", overrides=text)
+    short = {"max_steps": 8, "learning_rate": 0.03, "logging_steps": 1, "eval_steps": 4, "save_steps": 4}
+    interrupt("unfinished-text", {**text, "training": short})
+    interrupt("unfinished", {**placed, "data": {"file": "prompts.csv"}, "training": {**short, "muon": {}}})
+    for name, method in {
+        "plain": {"name": "plain"},
+        "no-num": {"num_token": False},
+        "fone": {"name": "fone"},
+        "no-digits": {"encoder_size": 4, "projection": False, "given_digits": False},
+    }.items():
+        numvalue.train(RECIPE, out=f"amounts-{name}", overrides={**quick, "method": method})
+    adapted = {**RECIPE, "backbone": {"name": "amounts-plain"}, "lora": {"r": 2}}
+    numvalue.train(adapted, out="amounts-adapter", overrides={"eval.longer_lengths": []})
+    app(["export", "amounts-adapter", "--out", "amounts-export"], standalone_mode=False)
+    app(["export", "amounts-no-digits", "--for", "vllm", "--out", "amounts-vllm"], standalone_mode=False)
+
+    rows = [
+        f"{at / 8},{50 + 3 * at} kg,{'-' * (at % 2)}${at + 0.5:.2f},{('Bern', 'Zug', '')[at % 3]},"
+        f"{'big ' * (at % 4)}loss of -${at % 9} in {chr(97 + at % 26) * 2}{chr(97 + at % 7)} shops,{1.1**at:.2f}\n"
+        for at in range(60)
+    ]
+    Path("amounts.csv").write_text("age,weight,change,town,note,price\n" + "".join(rows), encoding="utf-8")
+    small = {"num_hidden_layers": 1, "hidden_size": 8, "n_inner": 8, "max_position_embeddings": 64}
+    changes = [f"--set=backbone.config.{key}={value}" for key, value in small.items()] + ["--set=method.encoder_size=4"]
+    app(["fit", "amounts.csv", "--target=price", "--out=amounts-table", "--models=2", *changes], standalone_mode=False)
+    for picture in Path().glob("*/*.png"):
+        picture.unlink()
+
+
 WRITERS = {
     "version-1": write_first,
     "version-1b": write_rivals_and_unfinished_runs,
@@ -208,6 +275,7 @@ WRITERS = {
     "version-2b": write_place_attention,
     "version-2c": write_measurements,
     "version-2d": write_text_runs_and_an_export,
+    "version-2e": write_amounts,
 }
 
 
@@ -218,14 +286,12 @@ def write(folder):
     for file in (
         *Path().glob("*/*adapter*.json"),
         *Path().glob("*/recipe.yaml"),
+        *Path().glob("*/config.json"),
     ):  # they name files by their full paths
         file.write_text(file.read_text(encoding="utf-8").replace(f"{folder}/", ""), encoding="utf-8")
     with TemporaryDirectory() as scratch, chdir(shutil.copytree(folder, f"{scratch}/copy")):
-        names = sorted(
-            path.parent.name
-            for file in ("recipe.yaml", "regressor.json", "numvalue")
-            for path in Path().glob(f"*/{file}")
-        )
+        marks = ("recipe.yaml", "regressor.json", "config.json")
+        names = sorted({path.parent.name for file in marks for path in Path().glob(f"*/{file}")})
         lines = [f"{json.dumps(name)}: {json.dumps(outputs(name))}" for name in names]
     Path("outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
