@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import numvalue
 from numvalue.modeling.marks import Marks
@@ -48,8 +49,9 @@ def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(tmp_path, mon
     monkeypatch.chdir(tmp_path)
     toy = '"training.max_steps": 50, "training.per_device_train_batch_size": 16, "training.eval_strategy": "no", '
     toy += '"eval.longer_lengths": [], "backbone.config.num_hidden_layers": 2'
+    snippet, _ = blocks("README.md", "python")
 
-    exec(script("README.md").replace('"training.max_steps": 1000', toy).replace("=100)", "=10)"), names := {})
+    exec(snippet.replace('"training.max_steps": 1000', toy).replace("=100)", "=10)"), names := {})
 
     (shown,), (line, score) = blocks("README.md", "text"), capsys.readouterr().out.splitlines()
     question, answer = shown.splitlines()[0].split(" = ")
@@ -57,6 +59,28 @@ def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(tmp_path, mon
     assert score == f"{names['results']['exact_match']:.0%} of the 20-digit sums are right"
     losses = [entry["loss"] for entry in logged(names["run"].folder) if "loss" in entry]
     assert losses[-1] < losses[0] / 2
+
+
+def test_the_readme_attaches_and_opens_the_saved_model_with_from_pretrained(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, snippet = blocks("README.md", "python")
+    stand_in = re.search(r'attach\("(.*?)"', snippet)[1]  # a folder of that name comes before the hub
+    base = numvalue.build_tokenizer(["12.5 + 7 = 19.5"] * 10)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(base), **sizes)).save_pretrained(stand_in)
+    base.save_pretrained(stand_in)
+
+    exec(snippet, names := {})
+
+    model, tokenizer, ids = names["model"], names["tokenizer"], names["batch"]["input_ids"]
+    assert isinstance(model, numvalue.NumValueForCausalLM) and (ids == model.config.num_token_id).sum() == 3
+    assert tokenizer.encode("12.5 + 7 = 19.5") == ids[0].tolist()
+
+
+def test_the_numbers_pages_python_prints_what_the_page_shows(capsys):
+    exec(script("docs/numbers.md"), {})
+
+    assert [capsys.readouterr().out] == blocks("docs/numbers.md", "text")
 
 
 def test_the_tutorial_gives_a_model_that_adds_and_that_the_serving_page_exports(cli, capsys):
