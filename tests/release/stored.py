@@ -231,9 +231,9 @@ def write_amounts():
     """Each kind of folder that reads numbers, by the last release with grammar version 1."""
     from numvalue.cli import app
 
-    lines = [(f"{'-' * (n % 2)}${n * 7 / 4:.2f} and {'−' * (n % 3 == 0)}€{n} make", f" -${n * 3}") for n in range(60)]
+    lines = [(f"{'-' * (n % 2)}${n * 7 / 4:.2f} and {'-' * (n % 3 == 0)}${n} make", f" -${n * 3}") for n in range(60)]
     pd.DataFrame(lines, columns=["prompt", "completion"]).to_csv("prompts.csv", index=False)
-    Path("corpus.txt").write_text("".join(f"{a}{b}.\n" for a, b in lines * 6).replace("€", "$").replace("−", "-"))
+    Path("corpus.txt").write_text("".join(f"{a}{b}.\n" for a, b in lines * 6))
     quick = {"eval.longer_lengths": [], "backbone.config.num_attention_heads": 4}
     placed = {**quick, "method.place_attention": True}
     numvalue.train(RECIPE, out="run", overrides=placed)
