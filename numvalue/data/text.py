@@ -5,28 +5,37 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-import charset_normalizer
+import ftfy
 
 from numvalue.errors import NumValueError
 
-_ENCODINGS, _SAMPLE = ["utf_8", "utf_16", "cp1252"], 1 << 22
+_SAMPLE = 1 << 22  # bytes, which decide the encoding
+_NOT_TEXT = "{} is not text in one encoding. Save it as text in UTF-8."
+
+
+def encoding_of(path: Path) -> str:
+    """UTF-8 or UTF-16, or else a code page of one byte a character, under which no byte is lost."""
+    try:
+        with path.open("rb") as raw:
+            sample = raw.read(_SAMPLE + 2)
+        end = next((at for at in range(_SAMPLE, 0, -2) if sample[at : at + 2].isascii()), 0)  # between two characters
+        text, encoding = ftfy.guess_bytes(sample[:end])
+    except OSError as error:
+        raise NumValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeDecodeError:
+        raise NumValueError(_NOT_TEXT.format(path)) from None
+    if "\0" in text[:1000]:  # as in a workbook or an archive
+        raise NumValueError(_NOT_TEXT.format(path))
+    return encoding.removesuffix("-variants")
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    try:
-        with path.open("rb") as raw:
-            sample = raw.read(_SAMPLE) + raw.readline(_SAMPLE)
-        sample = sample if len(sample) <= _SAMPLE else sample[: sample.rfind(b"\n") // 2 * 2]  # whole characters
-        found = charset_normalizer.from_bytes(sample, cp_isolation=_ENCODINGS, threshold=10).best()
-        file = path.open(encoding=(found.encoding if found else "utf_8").replace("utf_8", "utf_8_sig"))
-    except OSError as error:
-        raise NumValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    with file:
+    with path.open(encoding=encoding_of(path).replace("utf-8", "utf-8-sig")) as file:
         try:
             yield file
         except UnicodeDecodeError:
-            raise NumValueError(f"{path} is not text in one encoding. Save it as text in UTF-8.") from None
+            raise NumValueError(_NOT_TEXT.format(path)) from None
 
 
 def read_text(path: Path) -> str:

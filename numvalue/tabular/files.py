@@ -12,6 +12,7 @@ import pandas as pd
 
 from numvalue.data.parquet import import_arrow, is_parquet, open_parquet
 from numvalue.data.tables import MissingColumn, column_key, csv_cell, open_table, without_apostrophe
+from numvalue.data.text import encoding_of
 from numvalue.errors import NumValueError, shorten
 from numvalue.folders import drafted
 from numvalue.tabular.cells import DECIMAL_COMMA, DECIMAL_POINT, EITHER_MARK, with_decimal_point
@@ -86,7 +87,7 @@ def _note_marks(piece: pd.DataFrame, signs: dict[re.Pattern[str], str]) -> None:
 
 @contextmanager
 def table_writer(path: Path, like: TableFile) -> Iterator[Callable[[pd.DataFrame], None]]:
-    """A function that appends rows. The file appears when it is whole, and is spelled as `like` is."""
+    """A function that appends rows. The file appears when it is whole, and is spelled and encoded as `like` is."""
     if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".json", ".jsonl"):
         raise NumValueError(f"Cannot write {path} in that format. End its name in .csv, .tsv or .parquet.")
     with (
@@ -105,7 +106,7 @@ def _text_writer(path: Path, like: TableFile) -> Iterator[Callable[[pd.DataFrame
             return str(cell).replace(".", ",")
         return csv_cell(cell)
 
-    with path.open("w", encoding="utf-8", newline="") as file:
+    with path.open("w", encoding="utf-8" if is_parquet(like.path) else encoding_of(like.path), newline="") as file:
         writer = csv.writer(file, delimiter=delimiter)
 
         def write(piece: pd.DataFrame) -> None:

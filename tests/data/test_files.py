@@ -57,6 +57,22 @@ def test_files_as_people_save_them_keep_every_row_and_spelling(read_file, name, 
     assert read_file(name, content) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [
+        *((each, "utf-8") for each in ("Rent is €700", "January −12", "£4", "Zürich", "Коробка", "한국 7", "5 × 7 😀")),
+        *((each, "cp1252") for each in ("Rent is €700", "£4", "Zürich", "Sí – 3")),
+        *(("5 × 7 😀", each) for each in ("utf-16", "utf-8-sig")),
+    ],
+)
+def test_a_file_reads_as_it_was_written_wherever_the_sample_ends(read_file, monkeypatch, prompt, encoding):
+    content = ("prompt,completion\n" + f"{prompt},1\n" * 9).encode(encoding)
+
+    for size in (*range(60, 90, 2), 1 << 22):
+        monkeypatch.setattr("numvalue.data.text._SAMPLE", size)
+        assert read_file("a.csv", content) == [Example(prompt, "1")] * 9
+
+
 def test_other_column_names_line_breaks_and_labels(read_file):
     table = read_file("a.csv", 'q,a,task,length\n"two\nlines",NA,mine,long\n', prompt_column="q", completion_column="a")
     lines = read_file("a.jsonl", '{"prompt": "a\u2028b", "completion": " 1"}')
@@ -95,6 +111,9 @@ def test_other_column_names_line_breaks_and_labels(read_file):
         ("a.csv", "prompt,completion,Prompt\na,1,b\n", "two columns are named 'prompt'"),
         ("a.csv", CSV + "completion,prompt\n2,b\n", "line 5 is a second header"),
         ("a.csv", "prompt,completion,\nAdd 1,000 and 2,1002\n", "3 fields, but the header has 2"),
+        ("a.csv", b"PK\x03\x04\x14\0\x06\0\xff", "not text in one encoding"),
+        ("a.csv", CSV.encode("utf-16-le"), "not text in one encoding"),
+        ("a.csv", CSV.encode("utf-16")[:-1], "not text in one encoding"),
         ("a.xlsx", "", "uncompressed .jsonl"),
         ("a.json", '{"add": {}}', "'add' is not a NUPA task"),
         (

@@ -45,7 +45,7 @@ def test_fit_reports_what_it_saved_and_predict_keeps_every_row(cli, monkeypatch)
     new.to_parquet("d.parquet")
     for name, out in (("a.csv", "a.tsv"), ("b.csv", "b.csv"), ("c.txt", "c.parquet"), ("d.parquet", "d.parquet")):
         assert "unseen" not in cli("predict", "run", name, "--out", f"out/{out}", "--interval", "0.5").err
-        form = {"sep": ";", "decimal": ","} if out == "b.csv" else {"sep": "\t"}
+        form = {"sep": ";", "decimal": ",", "encoding": "cp1252"} if out == "b.csv" else {"sep": "\t"}
         read = (
             pd.read_parquet
             if "parquet" in out
@@ -55,6 +55,11 @@ def test_fit_reports_what_it_saved_and_predict_keeps_every_row(cli, monkeypatch)
         assert list(found) == [*new, "prediction", "low", "high"] and list(found["ID"]) == list(new["ID"])
         assert list(found["prediction"]) == pytest.approx(expected, rel=1e-5)
         assert list(found["TOWN"][:2]) == ["Århus", "=1+1" if "parquet" in out else "'=1+1"]
+
+    for encoding in ("cp1251", "utf-16", "utf-8"):
+        Path(f"{encoding}.csv").write_text("size,town,note\n3,Bern,Коробка\n", encoding=encoding)
+        cli("predict", "run", f"{encoding}.csv", "--out", f"out/{encoding}.csv")
+        assert "\n3,Bern,Коробка," in Path(f"out/{encoding}.csv").read_text(encoding=encoding)
 
     cli("predict", "run", "b.csv", "--out", "commas.parquet")  # its cells stay text, with their commas
     cli("predict", "run", "commas.parquet", "--out", "again.parquet")
