@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import numvalue
 from numvalue import NumValueError
+from numvalue.modeling.configuration import OPTIONS
 
 ROW = ("12.5 + -7e3 =", " 19.5/3")
 FAMILIES = {
@@ -226,15 +227,17 @@ print(tokenizer.decode(model.generate(**tokenizer("12.5 + 7 =", return_tensors="
     assert run_python(code).strip() == "<num>12.5 +<num> 7 =<num> 19.5<|endoftext|>"
 
 
-def test_load_refuses_to_change_which_weights_there_are(saved):
-    with pytest.raises(NumValueError, match="cannot change place_values"):
-        numvalue.load(saved, place_values=True)
+@pytest.mark.parametrize(
+    "load", [numvalue.load, AutoModelForCausalLM.from_pretrained, numvalue.NumValueForCausalLM.from_pretrained]
+)
+def test_loading_refuses_to_change_what_the_weights_depend_on(saved, load):
+    fixed = {name: option.default for name, option in OPTIONS.items() if not option.free}
 
-
-@pytest.mark.parametrize("name", ["place_attention", "projection", "num_token"])
-def test_the_auto_class_refuses_that_too(saved, name):
-    with pytest.raises(NumValueError, match=f"cannot change {name}"):
-        AutoModelForCausalLM.from_pretrained(saved, **{name: False})
+    for name, value in {**fixed, "encoder_scale": 5.0, "embedding_rms": 5.0, "grammar_version": 1}.items():
+        with pytest.raises(NumValueError, match=f"cannot change {name}"):
+            load(saved, **{name: value})
+    with pytest.raises(NumValueError, match="overflow is 'cut'"):
+        load(saved, overflow="cut")
 
 
 @pytest.mark.parametrize("call", [numvalue.attach, numvalue.load])

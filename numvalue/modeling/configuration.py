@@ -33,6 +33,8 @@ except ModuleNotFoundError as error:
     ) from error
 '''
 _MLP_DIGITS = 32
+#: What `attach` finds out by itself.
+_MEASURED = ("grammar_version", "num_token_id", "embedding_size", "embedding_rms", "state_size", "spelling_shape")
 
 
 _FLAG = bool, "Give True or False."
@@ -81,20 +83,25 @@ OPTIONS = {
 }
 
 
-def saved_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Check the options among a function's `arguments`, and return those that a config keeps."""
+def check_values(arguments: Mapping[str, Any]) -> None:
+    """Check the options among a function's `arguments`."""
     for name, (default, kind, remedy, *_) in OPTIONS.items():
         if remedy and (value := arguments.get(name, default)) is not default:
             try:
                 TypeAdapter(kind).validate_python(value, strict=not isinstance(value, bool | Mapping))
             except ValidationError:
                 raise NumValueError(f"{name} is {value!r}. {remedy}") from None
+
+
+def saved_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `arguments` that a config keeps, checked."""
+    check_values(arguments)
     return {name: arguments[name] for name, option in OPTIONS.items() if option.saved}
 
 
 def refuse_fixed(caller: str, names: Iterable[str]) -> None:
     """Refuse the options among `names` that cannot change once the weights exist."""
-    if fixed := ", ".join(name for name in names if name in OPTIONS and not OPTIONS[name].free):
+    if fixed := ", ".join(name for name in names if name in _MEASURED or (name in OPTIONS and not OPTIONS[name].free)):
         raise NumValueError(f"{caller} cannot change {fixed}: the saved weights depend on it. Set it in attach.")
 
 
@@ -182,8 +189,9 @@ class NumValueConfig(WrapperConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        """`from_pretrained` sets its keywords on the config unchecked. Those of format 1 have always passed here."""
-        refuse_fixed("from_pretrained", (name for name in kwargs if name in OPTIONS and OPTIONS[name].since > 1))
+        """`from_pretrained` would set its keywords on the config unchecked."""
+        refuse_fixed("from_pretrained", kwargs)
+        check_values(kwargs)
         return super().from_dict(config_dict, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
