@@ -1,10 +1,11 @@
 import json
+import unicodedata
 from decimal import Decimal
 
 import pytest
 
 from numvalue import NumValueError, find_numbers
-from numvalue.numerals import parse_numeral
+from numvalue.numerals import CURRENCY_SIGNS, parse_numeral
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,9 @@ from numvalue.numerals import parse_numeral
         ("1,234.5.6", "1234.5 6"),
         ("2024-03-15", "2024 3 15"),
         ("12345678901234567890123456789012345678", "12345678901234567890123456789012345678"),
-        ("10 -7 room--75 20x8 (1/4)24 [100,200] -$5", "10 -7 -75 20 1 4 100200 5"),
+        ("10 -7 room--75 20x8 (1/4)24 [100,200]", "10 -7 -75 20 1 4 100200"),
+        ("Net change: -$35.10; −€4; -¥300; (-₩1,000) -$.5 $-6", "-35.10 -4 -300 -1000 -0.5 -6"),
+        ("$5-$9, a-$1, - $2, -$ 3, -$$4, -$1.2.3", "5 9 1 2 3 4"),
     ],
 )
 def test_numbers_are_found_by_the_grammar(text, values):
@@ -43,6 +46,13 @@ def test_numbers_are_found_by_the_grammar(text, values):
 
     assert [str(number.value) for number in found] == values.split()
     assert all(text[number.start : number.end] == number.text for number in found)
+
+
+def test_each_currency_sign_passes_a_minus_on_but_not_in_version_1():
+    text = " ".join(f"-{sign}7" for sign in map(chr, range(0x20000)) if unicodedata.category(sign) == "Sc")
+    new, old = ([each.value for each in find_numbers(text, grammar_version=version)] for version in (2, 1))
+
+    assert new.count(-7) == len(CURRENCY_SIGNS) >= 63 and set(old) == {7}
 
 
 def test_huge_values_stay_exact_and_unexpanded():

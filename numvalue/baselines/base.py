@@ -72,9 +72,9 @@ class Rival(BaseModel):
 
 
 def replace_in_numbers(text: str, pattern: re.Pattern[str], change: Callable[[re.Match[str]], str]) -> str:
-    """`pattern.sub`, within the numbers of `text` alone."""
+    """`pattern.sub`, within the numbers of `text` alone. The minus of `-$5` stays text, before the rewritten 5."""
     parts, end = [], 0
-    for number in find_numbers(text):
+    for number in find_numbers(text, grammar_version=1):
         parts += [text[end : number.start], pattern.sub(change, number.text)]
         end = number.end
     return "".join(parts) + text[end:]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from numvalue.baselines.base import Part, Rival, Text, replace_in_numbers
 from numvalue.devices import refuse_mps
-from numvalue.numerals import find_numbers
+from numvalue.numerals import find_numbers, plainly
 
 NUM = "[NUM]"
 CODE_TOKENS = tuple(f"<x{place:x}>" for place in range(16))
@@ -47,7 +47,7 @@ class OneToken(Rival):
         return _WRITTEN.sub(lambda match: self._spell(self.value(match[1][2::4]), next(places, None)), text)
 
     def _write(self, match: re.Match[str]) -> str:
-        code = self.code(_ascii(match[0]))
+        code = self.code(plainly(match[0]))
         return match[0] if code is None else NUM + code.translate(_SPELL)
 
     def _spell(self, value: Decimal | None, places: int | None) -> str:
@@ -100,7 +100,7 @@ class Head(Part):
 
 def numbers_of(text: str) -> list[str]:
     """Each mantissa and each exponent, as `float` and `Decimal` read them."""
-    return [_ascii(each) for number in find_numbers(text) for each in _SIGNED.findall(number.text)]
+    return [plainly(each) for number in find_numbers(text) for each in _SIGNED.findall(number.text)]
 
 
 def to_floats(codes: Tensor) -> Tensor:
@@ -116,7 +116,3 @@ def to_codes(values: Tensor) -> Tensor:
 
 def _shifts(like: Tensor) -> Tensor:
     return torch.arange(60, -1, -4, device=like.device)
-
-
-def _ascii(number: str) -> str:
-    return number.replace(",", "").replace("−", "-")

@@ -22,7 +22,7 @@ from numvalue.data.records import JSON_SUFFIXES, Records, json_records
 from numvalue.data.tables import MissingColumn, column_key, open_table
 from numvalue.data.text import open_text
 from numvalue.errors import NumValueError, explaining, needs_extra, shorten
-from numvalue.numerals import DIGITS, MINUS_SIGNS
+from numvalue.numerals import DIGITS, OPENING_MARKS
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ TEXT = "text"  #: the column's usual name
 _PLAIN, _TABLES = (".txt", ".md"), (".csv", ".tsv")
 _IN_FOLDERS = (".txt", ".jsonl", ".parquet")
 _WHOLE, _PASSAGE = 1 << 14, 1 << 11  # characters: the longest document that is one passage, and a longer one's passages
-_IN_NUMBERS = f"{DIGITS}{MINUS_SIGNS}.,eE+ "
+_IN_NUMBERS = f"{DIGITS}{OPENING_MARKS}.,eE+"
 _OTHER_NAME = "If yours has another name, give it as data.text_column in a recipe, or as --text-column."
 
 

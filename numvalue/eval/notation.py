@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from numvalue.numerals import Number, find_numbers
+from numvalue.numerals import CURRENCY, Number, find_numbers
 
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _START = r"(?<![0-9.,])"
@@ -26,7 +26,7 @@ _RESPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\{,\}|,\\!", ","),
     (r"(?<![\w%)\]}])(?<![0-9] )[\u2010-\u2013\ufe63\uff0d](?=\\?[$€£¥]?\.?[0-9]|\\[dt]?frac)", "-"),
     (r"((?:####|[{=])\s*[-−]) +", r"\1"),
-    (r"(?<=[-−])\\?[$€£¥]", ""),
+    (rf"(?<=[-−])\\?{CURRENCY}", ""),
     (rf"{_START}[1-9][0-9]{{0,2}}(?:{_GAP}[0-9]{{3}})+(?![0-9/])", _without(r"\D")),
     (rf"{_START}[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}}(?![0-9]|,[0-9])", _without(",")),  # lakhs and crores
     (rf"({_UNIT})(?:\^(?:-?[0-9]|\{{-?[0-9]\}})|[²³])", r"\1"),

@@ -11,6 +11,7 @@ from scipy.stats import rankdata
 
 from numvalue.eval import answers
 from numvalue.eval.notation import quantities
+from numvalue.numerals import plainly
 
 #: By name: the title, and whether more is better.
 NUMERIC = {"rmse": ("RMSE", False), "mae": ("MAE", False), "r2": ("R²", True), "spearman": ("Rank correlation", True)}
@@ -54,7 +55,7 @@ def paired_values(predictions: Iterable[Mapping[str, Any]]) -> tuple[np.ndarray,
 
 
 def _value(text: str) -> float | None:
-    top, _, bottom = text.replace(",", "").replace("−", "-").partition("/")
+    top, _, bottom = plainly(text).partition("/")
     with suppress(ZeroDivisionError):
         if math.isfinite(value := float(top) / float(bottom or 1)):
             return value

@@ -58,7 +58,7 @@ def score_text(
     nats = np.zeros(2)  # of the other tokens, and of the numbers'
     with processes.together(), progress_bar(show=progress and processes.is_main()) as bar:
         for texts in groups:
-            documents = list(tokenized(texts, tokenizer))
+            documents = list(tokenized(texts, tokenizer, model.config))
             counts.update(documents=len(texts), bytes=sum(len(text.encode()) for text in texts))
             counts.update(tokens=sum(len(each.ids) - 1 for each in documents))
             counts.update(number_bytes=sum(each.number_bytes for each in documents))

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from numvalue.errors import NumValueError
 from numvalue.inference.rows import Row
-from numvalue.numerals import find_numbers
+from numvalue.numerals import find_numbers, grammar_of
 
 Block = list[Row]  #: pieces of documents, side by side. Each one's prompt is context, and is not predicted
 _AT_ONCE = 256  # texts
@@ -30,8 +30,8 @@ def start_token(tokenizer: PreTrainedTokenizerBase) -> int:
     return int(first)
 
 
-def tokenized(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[Document]:
-    """Numbers are found in the text, so they are the same for a model with `<num>` and one without."""
+def tokenized(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase, config: object = None) -> Iterator[Document]:
+    """Numbers are found in the text, by the grammar of the model's `config`, with or without `<num>`."""
     if not tokenizer.is_fast:
         raise NumValueError("Raw text needs a fast tokenizer, which tells where its tokens stand. Use such a one.")
     first = start_token(tokenizer)
@@ -39,7 +39,8 @@ def tokenized(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> Itera
         some = list(texts[at : at + _AT_ONCE])
         encodings = tokenizer(some, add_special_tokens=False, return_attention_mask=False, verbose=False).encodings
         for text, encoding in zip(some, encodings, strict=True):
-            spans = [(each.start - text.endswith(" ", 0, each.start), each.end) for each in find_numbers(text)]
+            found = find_numbers(text, grammar_version=grammar_of(config))
+            spans = [(each.start - text.endswith(" ", 0, each.start), each.end) for each in found]
             starts, ends = np.array([*spans, (np.inf, np.inf)]).T
             left, right = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
             coming = np.searchsorted(ends, left, side="right")

@@ -24,6 +24,7 @@ from numvalue.modeling.layout import Layout
 from numvalue.modeling.values import past_limit, safe_digits, spelling_table
 from numvalue.numerals import DIGITS, NO_NUM, NUMBER, find_numbers, parse_numeral
 from numvalue.tokenization.spelling import reader_spellings
+from numvalue.tokenization.tokenizer import rule_version
 
 logger = logging.getLogger(__name__)
 
@@ -77,6 +78,8 @@ def check_tokenizer(tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig
             "This tokenizer does not write <num>, so the model would see no values. "
             "Pass the tokenizer that attach or load returned."
         )
+    if has_num_token(config) and rule_version(tokenizer) != config.grammar_version:
+        raise NumValueError("This tokenizer and this model have other versions of the grammar. Pass the model's own.")
     if max(tokenizer.encode("1"), default=0) >= getattr(config.get_text_config(), "vocab_size", math.inf):
         raise NumValueError("This tokenizer writes tokens that the model lacks, such as <num>. Pass the model's own.")
 
@@ -135,7 +138,7 @@ def _with_marks(
 def _with_dropped(rows: list[Row], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[Row]:
     """The prompts are read as one text, with a gap after each."""
     if tokenizer not in _SPELLINGS:
-        _SPELLINGS[tokenizer] = spelling_table(reader_spellings(tokenizer.backend_tokenizer))
+        _SPELLINGS[tokenizer] = spelling_table(reader_spellings(tokenizer.backend_tokenizer, config.grammar_version))
     reader, counted = SimpleNamespace(config=config, spellings=_SPELLINGS[tokenizer]), []
     for start in range(0, len(rows), _READ_AT_ONCE):
         some = rows[start : start + _READ_AT_ONCE]

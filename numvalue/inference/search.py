@@ -39,7 +39,8 @@ class NumberWriter:
 
     def __init__(self, backend: Tokenizer, size: int) -> None:
         """`size` is the width of the logits, which may exceed the vocabulary."""
-        spellings = reader_spellings(backend)[:size]
+        # A currency sign leaves no number here. Else `-$5` would count, and `$5` would not.
+        spellings = reader_spellings(backend, grammar_version=1)[:size]
         self.spellings = [each or STOP for each in spellings] + [STOP] * (size - len(spellings))
         self._ids = defaultdict(list)
         for index, spelled in enumerate(self.spellings):

@@ -20,7 +20,9 @@ from numvalue.lora.config import config_class, import_peft, keep_trainable, note
 from numvalue.lora.record import RECORD_FILE, START_FILE, Record, Recorder
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.model import NumValueForCausalLM
+from numvalue.modeling.values import spelling_table
 from numvalue.pretrained import Source, find_file, load_tokenizer, origin
+from numvalue.tokenization.spelling import reader_spellings
 
 logger = logging.getLogger(__name__)
 
@@ -52,15 +54,14 @@ def load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, 
     else:
         tokenizer = load_tokenizer(model.name_or_path, **others, **_place_of(model))
     if record.attached:
-        # For the new row and the spellings. The adapter keeps its own config.
-        grown = attach(model, tokenizer, num_token=record.adds_num)[0]
-        stored = {**record.attached, **ours, "spelling_shape": grown.spellings.shape}
-        config = NumValueConfig(**stored, text_config=model.config)
+        attach(model, tokenizer, num_token=record.adds_num)  # for the new row. The adapter keeps its own config
+        table = spelling_table(reader_spellings(tokenizer.backend_tokenizer, record.attached["grammar_version"]))
+        config = NumValueConfig(**{**record.attached, **ours, "spelling_shape": table.shape}, text_config=model.config)
         if record.num_bias is not None:
             model.get_output_embeddings().bias.data[config.num_token_id] = record.num_bias
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)  # an adapter without a stored start gets the same each time
-            model = wrap(model, config, grown.spellings, tokenizer)
+            model = wrap(model, config, table, tokenizer)
         if start := find_file(source, START_FILE, **hub):
             with explaining(f"{start} is damaged:", "Restore it, or delete it.", SafetensorError, RuntimeError):
                 model.load_state_dict(load_file(start), strict=False)

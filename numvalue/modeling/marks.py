@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from numvalue.devices import to_host, upload
-from numvalue.numerals import DIGITS, MARKER, MINUS_SIGNS, WHOLE_GROUP, Numeral
+from numvalue.numerals import DIGITS, MARKER, MINUS_SIGNS, OPENING_MARKS, WHOLE_GROUP, Numeral
 
 #: The parts. A sign or a space after `<num>` is OPENING too. The point is FRACTION, and the `e` is SCALE.
 WORD, OPENING, WHOLE, FRACTION, SCALE, EXPONENT = range(6)
@@ -21,7 +21,7 @@ _EXPONENT_DIGITS = 12  # a longer exponent only has to put its number far away, 
 RECENT = 4  # numbers whose tops are remembered
 
 _GOES_ON = {
-    OPENING: {f" {MINUS_SIGNS}": OPENING, DIGITS: WHOLE, ".": FRACTION},
+    OPENING: {OPENING_MARKS: OPENING, DIGITS: WHOLE, ".": FRACTION},
     WHOLE: {f"{DIGITS},": WHOLE, ".": FRACTION, "eE": SCALE},
     FRACTION: {DIGITS: FRACTION, "eE": SCALE},
     SCALE: {f"+{MINUS_SIGNS}": SCALE, DIGITS: EXPONENT},

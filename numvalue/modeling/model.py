@@ -329,7 +329,8 @@ def _numbers_of(texts: Iterable[str], config: NumValueConfig, device: torch.devi
     listed = [None] if isinstance(texts, str) or hasattr(texts, "columns") else list(texts)
     if not all(isinstance(text, str) for text in listed):
         raise NumValueError("fit_numbers takes a list of strings, such as ['weight 12.5', 'weight 7'].")
-    values = [parse_numeral(number.text) for text in listed for number in find_numbers(str(text))]
+    found = (find_numbers(str(text), grammar_version=config.grammar_version) for text in listed)
+    values = [parse_numeral(number.text) for number in chain.from_iterable(found)]
     problems = past_limits(values, config)
     return NumberDigits.of([value for value in values if not problems[value]], device)
 

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from numvalue.numerals import EXPONENT_GROUP, FRACTION_GROUP, MINUS_SIGNS, WHOLE_GROUP
+from numvalue.numerals import EXPONENT_GROUP, FRACTION_GROUP, OPENING_MARKS, WHOLE_GROUP
 
 PLACES = 32  # for each part of a number; digits further out share the last one
 PLACE_COUNT = 3 * PLACES
-_PASSED_OVER = list(f"\0 ,{MINUS_SIGNS}".encode())  # 0 pads the spellings
+_PASSED_OVER = list(f"\0,{OPENING_MARKS}".encode())  # 0 pads the spellings
 
 
 def digit_places(text: bytes, matches: Sequence[re.Match[bytes]], token_of_byte: np.ndarray) -> np.ndarray:

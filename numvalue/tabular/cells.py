@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 
 from numvalue.data.tables import CELL_ERRORS
-from numvalue.numerals import NUMBER, SKIPPED
+from numvalue.numerals import CURRENCY, ITEMS, plainly
 
 #: Among measurements these stand for a missing one. In a column of words they are words.
 MISSING = frozenset(["", "-", "?", "n/a", "na", "nan", "none", "null", "<na>"]) | CELL_ERRORS
-_NUMBERS = re.compile(f"{SKIPPED}|(?P<number>{NUMBER})")
+_NUMBERS = ITEMS[1]  # it leaves a currency sign in the cell's rest. See `sign_last`
+_SIGN_FIRST = re.compile(f"^(.)({CURRENCY})")
 _PLAIN = re.compile(r"[-+]?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|[-+]?inf(?:inity)?", re.IGNORECASE)
 # Spellings that spreadsheets use, and that the grammar of running text reads otherwise.
 _RESPELLED = [
@@ -77,7 +78,7 @@ def split(text: str, most: int) -> tuple[list[float], str]:
     def take(match: re.Match[str]) -> str:
         if not match["number"] or len(values) == most:
             return match[0]
-        values.append(value_of(match[0]))
+        values.append(float(plainly(match[0])))
         return " "
 
     for pattern, spelling in _RESPELLED if most else ():
@@ -85,13 +86,14 @@ def split(text: str, most: int) -> tuple[list[float], str]:
     return values, " ".join((_NUMBERS.sub(take, text) if most else text).split())
 
 
-def value_of(number: str) -> float:
-    return float(number.replace(",", "").replace("−", "-"))
+def sign_last(text: str) -> str:
+    """With each minus at its digits: `net -$5` gives `net $-5`."""
+    return ITEMS[2].sub(lambda match: _SIGN_FIRST.sub(r"\2\1", match[0]), text)
 
 
 def with_numbers(text: str, spell: Any) -> str:
     """`text` with `spell(value)` in the place of each number."""
-    return _NUMBERS.sub(lambda match: spell(value_of(match[0])) if match["number"] else match[0], text)
+    return _NUMBERS.sub(lambda match: spell(float(plainly(match[0]))) if match["number"] else match[0], text)
 
 
 def plain_numbers(column: pd.Series) -> np.ndarray | None:

@@ -5,6 +5,7 @@ So `74 bhp` is one measurement and the category `bhp`.
 """
 
 from collections.abc import Iterable
+from functools import cache, partial
 from typing import Self
 
 import numpy as np
@@ -13,7 +14,8 @@ from pydantic import BaseModel
 from scipy.special import ndtri
 
 from numvalue.errors import NumValueError, shorten
-from numvalue.tabular.cells import DECIMAL_COMMA, DECIMAL_POINT, plain_numbers, split, texts_of
+from numvalue.numerals import GRAMMAR_VERSION
+from numvalue.tabular.cells import DECIMAL_COMMA, DECIMAL_POINT, plain_numbers, sign_last, split, texts_of
 
 _KNOTS, _MOST_MEASUREMENTS, _FEW_CATEGORIES = 129, 32, 30
 _LARGEST = 1e300
@@ -50,12 +52,14 @@ class Column(BaseModel):
     measurements: list[Scale] = []
     categories: list[str] | None = None  #: None for free text
     in_text: Scale | None = None  #: of the numbers in free text. None in codes, where case and each digit count
+    grammar_version: int = 1  #: the default is for a file of format version 1
 
     @classmethod
     def of(cls, name: str, cells: pd.Series) -> Self:
+        new = partial(cls, name=name, grammar_version=GRAMMAR_VERSION)
         if (plain := plain_numbers(cells)) is not None:
-            return cls(name=name, measurements=[Scale.of(plain)], categories=[""])
-        count = _measurement_count(name, texts := texts_of(cells))
+            return new(measurements=[Scale.of(plain)], categories=[""])
+        count = _measurement_count(name, texts := new().texts(cells))
         values, rests = _parted(texts, count)
         scales, seen = [Scale.of(each) for each in values.T], set(rests)
         prose = sum(" " in rest for rest in rests) > sum(map(bool, rests)) / 2
@@ -63,18 +67,21 @@ class Column(BaseModel):
         if len(seen) <= max(min(_FEW_CATEGORIES, len(rests) / 2), len(rests) / (100 if prose else 4)):
             if count and np.isnan(values[[not rest for rest in rests]]).all():  # the missing measurement says it
                 seen.discard("")
-            return cls(name=name, measurements=scales, categories=sorted(seen))
+            return new(measurements=scales, categories=sorted(seen))
         inside = np.array([value for rest in seen for value in split(rest, len(rest))[0]] if prose else [])
-        return cls(name=name, measurements=scales, in_text=Scale.of(inside) if prose else None)
+        return new(measurements=scales, in_text=Scale.of(inside) if prose else None)
 
     def read(self, cells: pd.Series) -> tuple[np.ndarray, list[str]]:
         """The measurements (N, K), with NaN for a missing one, and the rests."""
         if len(self.measurements) == 1 and (plain := plain_numbers(cells)) is not None:
             return plain[:, None], [""] * len(cells)
-        texts = texts_of(cells)
+        texts = self.texts(cells)
         if len(self.measurements) == 1:
             _refuse_decimal_commas(self.name, texts)
         return _parted(texts, len(self.measurements))
+
+    def texts(self, cells: pd.Series) -> list[str]:
+        return texts_of(cells) if self.grammar_version == 1 else list(map(cache(sign_last), texts_of(cells)))
 
     @property
     def kind(self) -> str:

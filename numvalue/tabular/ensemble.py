@@ -30,7 +30,7 @@ from numvalue.training.models import build_model
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LEAST_ROWS, _MODELS = 5, 4
 _HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 10, 1000
 _FITTED_ROWS = 2000  # whose numbers the encoder and the head are fitted to

@@ -34,7 +34,7 @@ def save(ensemble: Ensemble, folder: Path) -> None:
         for number, model in enumerate(ensemble.models, 1):
             model.save_pretrained(draft / f"model-{number}")
             ensemble.tokenizer.save_pretrained(draft / f"model-{number}")
-        write_json(draft / REGRESSOR_FILE, ensemble.facts.model_dump(mode="json"))
+        write_json(draft / REGRESSOR_FILE, ensemble.facts.model_dump(mode="json") | {"format_version": FORMAT_VERSION})
 
 
 def open_ensemble(folder: str | os.PathLike[str]) -> Ensemble:

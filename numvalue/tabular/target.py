@@ -8,7 +8,8 @@ from pydantic import BaseModel
 from scipy.stats import skew
 
 from numvalue.errors import NumValueError, shorten
-from numvalue.tabular.cells import plain_numbers, split, texts_of
+from numvalue.numerals import CURRENCY_SIGNS
+from numvalue.tabular.cells import plain_numbers, sign_last, split, texts_of
 
 _POWERS, _TOLERATED_SKEW = (1.0, 0.5, 0.25), 1.0
 
@@ -25,9 +26,9 @@ def target_values(cells: pd.Series) -> np.ndarray:
     """Each cell's number. A sign such as $ or % may stand with it, if all cells have the same."""
     values = plain_numbers(cells)
     if values is None:
-        parts = [split(text, 1) for text in texts_of(cells)]
+        parts = [split(sign_last(text), 1) for text in texts_of(cells)]
         usual = pd.Series([rest for _, rest in parts]).mode()[0]
-        usual = usual if usual in ("$", "€", "£", "¥", "₹", "%") else ""
+        usual = usual if usual in (*CURRENCY_SIGNS, "%") else ""
         values = np.array([found[0] if found and rest in (usual, "+") else np.nan for found, rest in parts])
     if len(bad := np.flatnonzero(~np.isfinite(values))):
         text, others = texts_of(cells.iloc[bad[:1]])[0], f" So it is in {len(bad) - 1} more row(s)." * (len(bad) > 1)

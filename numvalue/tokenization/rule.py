@@ -15,9 +15,9 @@ def number_rule() -> list[normalizers.Normalizer]:
     replaced together with the number's first character.
     """
     item = f"(?:{SKIPPED}| ?{NUMBER})"
-    # Every digit belongs to an item, which starts at most three characters earlier (" -."). Text before
+    # Every digit belongs to an item, which starts at most four characters earlier (" -$."). Text before
     # that is passed in blocks: one step per character would exhaust Oniguruma on megabytes without digits.
-    gap = "(?>(?:[^0-9]{1,256}(?=[^0-9]{3}))*)[^0-9]{0,3}?"
+    gap = "(?>(?:[^0-9]{1,256}(?=[^0-9]{4}))*)[^0-9]{0,4}?"
     return [
         # From where the last match ended, pass one item and the gap after it, and mark the next item.
         normalizers.Replace(Regex(rf"\G(?>{item}?){gap}\K(?={item})"), _MARK),
@@ -29,3 +29,9 @@ def number_rule() -> list[normalizers.Normalizer]:
         *(normalizers.Replace(_MARK + first, NUM_TOKEN + first) for first in f"{DIGITS}{MINUS_SIGNS}. "),
         normalizers.Replace(Regex(f"{NO_NUM}(?:{NUM_TOKEN})?"), ""),
     ]
+
+
+def without_rule(normalizer: normalizers.Normalizer | None) -> list[normalizers.Normalizer]:
+    """A tokenizer's own steps, less those of any version of the rule."""
+    steps = list(normalizer) if isinstance(normalizer, normalizers.Sequence) else filter(None, [normalizer])
+    return [step for step in steps if not any(mark.encode() in step.__getstate__() for mark in (_MARK, NO_NUM))]

@@ -6,7 +6,7 @@ import re
 from tokenizers import Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from numvalue.numerals import MARKER, NUM_TOKEN, STOP, reader_spelling
+from numvalue.numerals import GRAMMAR_VERSION, MARKER, NUM_TOKEN, STOP, reader_spelling
 
 SINGLE_DIGIT = re.compile(b" ?[0-9]")
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -39,12 +39,12 @@ def token_bytes(backend: Tokenizer) -> dict[int, bytes]:
     }
 
 
-def reader_spellings(backend: Tokenizer) -> list[bytes]:
+def reader_spellings(backend: Tokenizer, grammar_version: int = GRAMMAR_VERSION) -> list[bytes]:
     """For each token id, what the model's reader of ids needs to know of it."""
     vocabulary = backend.get_vocab()
     spellings = [STOP] * (max(vocabulary.values()) + 1)
     for index, spelled in token_bytes(backend).items():
-        spellings[index] = reader_spelling(spelled)
+        spellings[index] = reader_spelling(spelled, grammar_version)
     if NUM_TOKEN in vocabulary:
         spellings[vocabulary[NUM_TOKEN]] = MARKER
     return spellings

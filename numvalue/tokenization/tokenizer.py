@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from numvalue.numerals import MARKED_NUMBER, NUM_TOKEN, find_numbers, marked_numeral, parse_numeral
 from numvalue.tokenization.copies import copy_backend, refuse, with_backend
-from numvalue.tokenization.rule import number_rule
+from numvalue.tokenization.rule import number_rule, without_rule
 from numvalue.tokenization.spelling import reader_spellings
 
 _PROBES = (
@@ -20,7 +20,7 @@ _PROBES = (
     "no numbers in mp3 or v1.2",
 )
 # A tokenizer need not know these characters, but it must not turn them into other values.
-_UNICODE_PROBES = ("10² and 3½", "20 − 13 is −7")
+_UNICODE_PROBES = ("10² and 3½", "20 − 13 is −7", "a net -$35.10", "or −€4")
 
 
 def has_number_rule(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -28,8 +28,13 @@ def has_number_rule(tokenizer: PreTrainedTokenizerBase) -> bool:
     return NUM_TOKEN in tokenizer.tokenize("1")
 
 
+def rule_version(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The grammar version of a tokenizer that has the rule."""
+    return 1 if f"${NUM_TOKEN}" in tokenizer.backend_tokenizer.normalizer.normalize_str("-$1") else 2
+
+
 def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerFast, list[bytes]]:
-    """A copy of `base` that writes `<num>` before each number, and its `reader_spellings`."""
+    """A copy of `base` that writes `<num>` before each number, by today's grammar, and its `reader_spellings`."""
     backend = copy_backend(base)
     if base.split_special_tokens:
         refuse(base, f"it would spell out {NUM_TOKEN}", "Load it with split_special_tokens=False.")
@@ -38,9 +43,8 @@ def add_number_rule(base: PreTrainedTokenizerBase) -> tuple[PreTrainedTokenizerF
         if NUM_TOKEN in base.get_vocab():
             refuse(base, f"it has a {NUM_TOKEN} token already", "Start from a tokenizer without one.")
         backend.add_tokens(_unnormalized(backend))
-        own = [] if backend.normalizer is None else [backend.normalizer]
-        backend.normalizer = normalizers.Sequence([*number_rule(), *own])
-        backend.add_special_tokens([AddedToken(NUM_TOKEN, normalized=True, special=True)])
+    backend.normalizer = normalizers.Sequence([*number_rule(), *without_rule(backend.normalizer)])
+    backend.add_special_tokens([AddedToken(NUM_TOKEN, normalized=True, special=True)])
 
     tokenizer = with_backend(base, backend)
     spellings = reader_spellings(tokenizer.backend_tokenizer)

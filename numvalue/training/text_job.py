@@ -203,5 +203,5 @@ def _block_size(recipe: Recipe, model: PreTrainedModel, arguments: TrainingArgum
 def _pack(tokenizer: PreTrainedTokenizerBase, config: Any, size: int, passages: list[Passage]) -> list[Block]:
     if getattr(config, "overflow", None) == "error":
         check_limits([Example(each.text, "", origin=each.origin) for each in passages], config, completions=False)
-    pairs = zip(passages, tokenized([each.text for each in passages], tokenizer), strict=True)
+    pairs = zip(passages, tokenized([each.text for each in passages], tokenizer, config), strict=True)
     return list(pack((each.ended(tokenizer.eos_token_id) if ends else each for (_, ends, _), each in pairs), size))

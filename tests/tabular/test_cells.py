@@ -117,3 +117,13 @@ def test_a_spreadsheets_error_is_a_missing_number_and_full_width_digits_are_digi
         ([], ""),
         ([2.5], ""),
     ]
+
+
+def test_a_minus_before_any_currency_sign_counts_but_not_in_a_table_of_version_1():
+    cells = pd.Series([f"net {'-' * (n % 2)}₩{n}" for n in range(40)])
+    column = Column.of("x", cells)
+    stored = Column(**column.model_dump(exclude={"grammar_version"}))
+
+    assert column.read(cells[2:4])[0].tolist() == [[2], [-3]] and column.kind == "a number"
+    assert stored.read(cells[2:4])[0].tolist() == [[2], [3]]
+    assert target_values(cells.str[4:])[2:4].tolist() == [2, -3]

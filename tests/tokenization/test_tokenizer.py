@@ -1,11 +1,12 @@
 import json
 import pickle
 from copy import deepcopy
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import (
@@ -22,10 +23,14 @@ from numvalue import NumValueConfig, NumValueError, build_tokenizer, find_number
 from numvalue.modeling.layout import Layout
 from numvalue.modeling.values import spelling_table
 from numvalue.numerals import parse_numeral
+from numvalue.tokenization.rule import without_rule
+from numvalue.tokenization.spelling import reader_spellings
 from numvalue.tokenization.tokenizer import add_number_rule
 
-CORPUS = ["It is 12.50, or -345 and 1,000e5 (=-5) 20 − 13... -.5 2e-3\n\n12"] * 5
-PIECES = [*"0123456789", *" .,-−+eE", "123", ",000", " ", *"a_)]%}$(\n²é共"]
+CORPUS = ["It is 12.50, or -345 and 1,000e5 (=-5) 20 − 13... -.5 2e-3\n\n12 -$5 (−€4)"] * 5
+PIECES = [*"0123456789", *" .,-−+eE", "123", ",000", " ", *"a_)]%}$(\n²é共€£", "-$", " −€", "-\U0001ecb0."]
+#: As the last release with grammar version 1 saved it.
+OLD_RULE = Tokenizer.from_file(str(Path(__file__).parents[1] / "release/version-2e/run/tokenizer.json")).normalizer
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=25).map("".join)
 
 
@@ -79,10 +84,22 @@ def read(family, text):
     return Layout.read(SimpleNamespace(config=config, spellings=table), ids).values
 
 
+@pytest.fixture(scope="module", params=[1, 2])
+def versioned(request, family):
+    if request.param == 2:
+        return 2, family
+    base, tokenizer = family[0], deepcopy(family[1])
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = normalizers.Sequence([*OLD_RULE, *without_rule(backend.normalizer)])
+    return 1, (base, tokenizer, spelling_table(reader_spellings(backend, 1)))
+
+
 @given(text=TEXTS)
-def test_finder_rule_and_reader_agree(family, text):
+@example(text="a -$35.10, $5-$9 (−€.4 -\U0001ecb0.5")
+def test_finder_rule_and_reader_agree(versioned, text):
+    version, family = versioned
     base, tokenizer, _ = family
-    numbers = find_numbers(text)
+    numbers = find_numbers(text, grammar_version=version)
     marked = text
     for number in reversed(numbers):
         cut = number.start - text.endswith(" ", 0, number.start)
@@ -94,6 +111,29 @@ def test_finder_rule_and_reader_agree(family, text):
         base.encode(text), skip_special_tokens=True
     )
     assert tokenizer.encode(marked).count(len(tokenizer) - 1) == len(numbers)  # no second <num>
+
+
+def test_a_new_model_gets_the_new_rule_and_refuses_the_old(make_backbone):
+    old = numvalue.load(Path(__file__).parents[1] / "release/version-2e/run")[1]
+
+    model, new = numvalue.attach(make_backbone(vocab_size=len(old)), old)
+
+    assert [each.decode(each.encode("is -$5")) for each in (old, new)] == ["is -$<num>5", "is<num> -$5"]
+    assert len(new.backend_tokenizer.normalizer) == len(OLD_RULE) and model.config.grammar_version == 2
+    with pytest.raises(NumValueError, match="other versions of the grammar"):
+        numvalue.complete(model, old, ["is -$5"])
+
+
+@pytest.mark.parametrize("options", [{"place_attention": True}, {"place_values": True, "emitted_places": True}])
+def test_an_amounts_digits_have_the_places_of_the_bare_number(make_model, tokenizer, options):
+    model, seen = make_model(**options), []
+    model.backbone.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0][0]))
+
+    for text in ("is -35.10", "is -€35.10"):
+        model(torch.tensor([tokenizer.encode(text)]))
+
+    torch.testing.assert_close(seen[0][-5:], seen[2][-5:])  # the digits in each call's first pass
+    torch.testing.assert_close(seen[0][:3], seen[2][:3])  # up to f(x)
 
 
 @pytest.mark.reference
