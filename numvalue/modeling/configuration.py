@@ -50,7 +50,6 @@ class Option(NamedTuple):
     remedy: str = ""  #: for a value of another type. Empty where the part that reads the option checks it
     free: bool = False  #: whether it may change once the weights exist
     saved: bool = True  #: False if it only steers `attach`
-    since: int = 1  #: the format version of a file that uses it. A file that does not leaves it out
 
 
 #: Every option of `attach`. The config takes the same, and a recipe's `method` is built from them.
@@ -60,13 +59,13 @@ OPTIONS = {
     "encoder_size": Option(128, *_SIZE),
     "encoder_options": Option(None, dict[str, Any]),
     "encoder_scale": Option(1.0, *_SCALE),
-    "num_token": Option(True, *_FLAG, since=2),
-    "projection": Option(True, *_FLAG, since=2),
-    "given_digits": Option(True, *_FLAG, since=2),
-    "place_attention": Option(False, bool | dict[str, Any], "Give True, False or a dict of its options.", since=2),
+    "num_token": Option(True, *_FLAG),
+    "projection": Option(True, *_FLAG),
+    "given_digits": Option(True, *_FLAG),
+    "place_attention": Option(False, bool | dict[str, Any], "Give True, False or a dict of its options."),
     "place_values": Option(False, bool),
     "emitted_places": Option(False, bool),
-    "heads": Option(None, dict[str, Any], "Give each head's name a weight, as in {'my_head': 1}.", since=2),
+    "heads": Option(None, dict[str, Any], "Give each head's name a weight, as in {'my_head': 1}."),
     "gentle_start": Option(None, *_FLAG, saved=False),
     "emb_weight": Option(1.0, *_WEIGHT, free=True),
     "proj_weight": Option(1.0, *_WEIGHT, free=True),
@@ -79,7 +78,7 @@ OPTIONS = {
     "max_integer_digits": Option(None, *_SIZE),
     "max_fraction_digits": Option(None, *_SIZE),
     "overflow": Option("error", Literal["error", "fallback"], "Choose 'error' or 'fallback'.", free=True),
-    "value_dropout": Option(0.0, *_SHARE, free=True, since=2),
+    "value_dropout": Option(0.0, *_SHARE, free=True),
 }
 
 
@@ -110,19 +109,6 @@ def refuse_mistyped(caller: str, names: Iterable[str]) -> None:
     for name in set(names) - OPTIONS.keys():
         for near in get_close_matches(name, OPTIONS, n=1, cutoff=0.9):
             raise NumValueError(f"{caller} has no option {name!r}. Did you mean {near!r}?")
-
-
-def without_unused(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` as a file holds them: without the later formats' options that they leave at the default."""
-    defaults: dict[str, Any] = {name: (None, each.default) for name, each in OPTIONS.items() if each.since > 1}
-    defaults["heads"] += ({},)
-    return {name: value for name, value in values.items() if name not in defaults or value not in defaults[name]}
-
-
-def needed_version(values: Mapping[str, Any]) -> int:
-    """The oldest format that holds these options' `values`, so that an older release opens what it can."""
-    versions = [OPTIONS[name].since for name in without_unused(values) if name in OPTIONS]
-    return max(*versions, 2 if values.get("encoder") == "quantile" else 1)
 
 
 class NumValueConfig(WrapperConfig):
@@ -162,7 +148,7 @@ class NumValueConfig(WrapperConfig):
         embedding_rms: float = 1.0,
         state_size: int = 0,
         spelling_shape: Sequence[int] = (0, 0),
-        format_version: int = 1,
+        format_version: int = FORMAT_VERSION,
         grammar_version: int = GRAMMAR_VERSION,
         **kwargs: Any,
     ) -> None:
@@ -182,7 +168,7 @@ class NumValueConfig(WrapperConfig):
             raise NumValueError(f"{other} needs the digits that given_digits=False drops. Remove one of the two.")
         if emitted_places and not place_values:
             raise NumValueError("emitted_places extends the place values of given numbers. Also set place_values=True.")
-        self.update({**options, "format_version": needed_version(options), "grammar_version": grammar_version})
+        self.update({**options, "format_version": FORMAT_VERSION, "grammar_version": grammar_version})
         classes = {"AutoConfig": "NumValueConfig", "AutoModelForCausalLM": "NumValueForCausalLM"}
         kwargs["auto_map"] = {auto: f"{_STUB_MODULE}.{name}" for auto, name in classes.items()}
         super().__init__(text_config, num_token_id, embedding_size, embedding_rms, state_size, spelling_shape, **kwargs)
@@ -193,9 +179,6 @@ class NumValueConfig(WrapperConfig):
         refuse_fixed("from_pretrained", kwargs)
         check_values(kwargs)
         return super().from_dict(config_dict, **kwargs)
-
-    def to_dict(self) -> dict[str, Any]:
-        return without_unused(super().to_dict())
 
     @property
     def predicts_lengths(self) -> bool:

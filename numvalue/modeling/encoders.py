@@ -32,7 +32,6 @@ class Registry(dict[str, type[nn.Module]]):
 
         def add(cls: ModuleClass) -> ModuleClass:
             known = self.get(name, cls)
-            known = cls if vars(known).get("replaceable") else known
             if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
                 raise NumValueError(f"The {self.kind} name {name!r} is taken by {known.__qualname__}. Choose another.")
             for method in self.methods:

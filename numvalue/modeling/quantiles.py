@@ -24,7 +24,6 @@ _FREQUENCIES = 16
 class QuantileEncoder(nn.Module):
     """`knots` quantiles give the rank by interpolation. The fastest wave has `resolution` half turns over all ranks."""
 
-    replaceable = True  # a program may have given this name to an encoder of its own
     knots: Tensor  #: `exact_bits` of the quantiles, on the scale of asinh. They are NaN until `fit`
 
     def __init__(self, config: NumValueConfig, knots: PositiveInt = 257, resolution: PositiveInt = 128) -> None:

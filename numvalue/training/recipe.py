@@ -26,15 +26,13 @@ from numvalue.data.nupa.generator import MAX_LENGTH, stream
 from numvalue.errors import suggest
 from numvalue.losses.base import plain
 from numvalue.losses.composite import Composite
-from numvalue.modeling.configuration import OPTIONS, needed_version
+from numvalue.modeling.configuration import OPTIONS
 
 FORMAT_VERSION = 2
 
 FOR_ALL_METHODS = ("name", "options", "losses", "cross_entropy", "split_digits")
-#: Keys of `eval` since format version 2. They change neither the training nor the test set.
+#: Keys of `eval` that change neither the training nor the test set.
 LONGER_KEYS = ("longer_lengths", "longer_per_length")
-#: The keys since format version 2 outside `method`, by section. A file that does not use them leaves them out.
-LATER_KEYS = {"eval": LONGER_KEYS, "data": ("dataset", "text_column", "block_size")}
 Share = Annotated[float, Field(ge=0, lt=1)]
 Length = Annotated[int, Field(ge=1, le=MAX_LENGTH)]
 _ARGUMENT_TYPES = {field.name: field.type for field in fields(TrainingArguments) if field.init}
@@ -276,7 +274,7 @@ class Eval(Section):
 
 
 class Recipe(Section):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     backbone: Backbone
     method: Method = Method()
     data: Data = Data()
@@ -291,9 +289,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        arguments, self.format_version = self.training.arguments, needed_version(dict(self.method))
-        if any(getattr(getattr(self, name), key) is not None for name, keys in LATER_KEYS.items() for key in keys):
-            self.format_version = max(self.format_version, 2)
+        arguments, self.format_version = self.training.arguments, FORMAT_VERSION
         if self.data.dataset is not None and arguments.get("max_steps", 0) < 1:
             raise ValueError("the length of a streamed dataset is not known, so set training.max_steps to 1 or more")
         if self.data.file is None and arguments.get("max_steps", 0) < 1:

@@ -12,8 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from numvalue.data.text import read_text
 from numvalue.errors import NumValueError, check_version, suggest
-from numvalue.modeling.configuration import without_unused
-from numvalue.training.recipe import FORMAT_VERSION, LATER_KEYS, Recipe
+from numvalue.training.recipe import FORMAT_VERSION, Recipe
 from numvalue.training.yaml_text import parse_yaml
 
 RecipeSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -91,11 +90,7 @@ def _taken_for_numbers(given: Any, checked: Any, *keys: object) -> Iterator[str]
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
-    content = recipe.model_dump(mode="json")
-    content["method"] = without_unused(content["method"])
-    for name, later in LATER_KEYS.items():
-        content[name] = {key: each for key, each in content[name].items() if key not in later or each is not None}
-    path.write_text(yaml.safe_dump(content, sort_keys=False), encoding="utf-8")
+    path.write_text(yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False), encoding="utf-8")
 
 
 def _set(content: dict[str, Any], dotted: str, value: Any) -> None:

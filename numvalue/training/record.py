@@ -60,9 +60,9 @@ def has_begun(folder: Path) -> bool:
     return in_use(folder) and bool(stored_recipe(folder))
 
 
-def built_in(folder: Path) -> str | None:
-    """The name of the built-in recipe that the run began with, if it has noted one."""
-    return _facts(folder).get("built_in") if (folder / RUN_FILE).exists() else None
+def built_in(folder: Path, unknown: str | None = None) -> str | None:
+    """The name of the built-in recipe that the run began with, or None. A run that has no such note gives `unknown`."""
+    return _facts(folder).get("built_in", unknown) if (folder / RUN_FILE).exists() else unknown
 
 
 def _facts(folder: Path) -> dict[str, Any]:

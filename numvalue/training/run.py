@@ -19,10 +19,10 @@ from numvalue.training.arguments import build_arguments, connect
 from numvalue.training.checkpoints import Interrupts, Start, find_start
 from numvalue.training.logs import Reporter, logged, write_log
 from numvalue.training.models import model_options
-from numvalue.training.origin import source_of
 from numvalue.training.prompt_job import PromptJob
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, built_in_name, load_recipe
+from numvalue.training.resume_recipe import source_of
 from numvalue.training.text_job import TextJob, trains_on_text
 from numvalue.training.trainer import RecipeTrainer
 
@@ -68,7 +68,7 @@ def run_recipe(
     longer: bool,
 ) -> Run:
     """`train`. A study turns `longer` off, and scores lengths of its own."""
-    source = source_of(recipe, out, overrides, resume)
+    source = source_of(recipe, out, resume)
     settings = load_recipe(source, overrides)
     connect(settings)
     folder, begun = processes.on_main(lambda: _folder(recipe, out, resume))
@@ -108,7 +108,7 @@ def run_recipe(
         with processes.together():
             if processes.is_main():
                 stack.enter_context(reserved(folder))
-                _begin(folder, settings, arguments.seed, start, begun, built_in_name(source))
+                _begin(folder, settings, arguments.seed, start, begun, built_in_name(recipe or source))
         trained = f"{model.num_parameters(only_trainable=True):,}"
         logger.info("Training %s parameters in %s, from step %d.", trained, folder, start.step)
         if start.step < trainer.last_step:
@@ -151,7 +151,7 @@ def _begin(folder: Path, recipe: Recipe, seed: int, start: Start, begun: bool, b
     if not begun:
         unused(folder, _IN_USE)  # another run may have taken it while this one loaded
     checkpoints.sweep(folder)
-    record.start(folder, recipe, seed, record.built_in(folder) if begun else built_in)
+    record.start(folder, recipe, seed, record.built_in(folder, unknown=built_in) if begun else built_in)
     write_log(folder, [entry for entry in logged(folder) if entry["step"] <= start.step])
 
 

@@ -182,9 +182,8 @@ def test_a_study_trains_and_logs_a_head(cli):
 
     assert "| With |" in cli("compare", "study.yaml", "--out", "out").out
 
-    for name, version in (("without", 1), ("with", 2)):
+    for name in ("without", "with"):
         run = Path(f"out/runs/{name}-seed1")
-        assert yaml.safe_load((run / "recipe.yaml").read_text())["format_version"] == version
         assert ("loss_size" in (run / "log.jsonl").read_text()) == (name == "with")
     assert "Run 1" not in cli("compare", "study.yaml", "--out", "out").err
     assert "no head 'sise'" in cli("train", "tiny.yaml", "--set", "method.heads.sise=1", status=2).err

@@ -12,7 +12,6 @@ from torch.testing import assert_close
 import numvalue
 from numvalue import NumValueError
 from numvalue.modeling.compat import CACHE
-from numvalue.modeling.encoders import _ENCODERS
 from numvalue.modeling.values import NumberDigits
 from numvalue.numerals import parse_numeral
 from numvalue.training.models import build_model
@@ -69,13 +68,6 @@ def test_an_unfitted_encoder_and_bad_input_are_refused(make_model, encode):
         make_model(heads={"mixture": {"components": 0}})
     with pytest.raises(NumValueError, match="place_attention needs the digits"):
         make_model(given_digits=False, place_attention=True)
-
-
-def test_a_program_may_keep_its_own_encoder_of_that_name(make_model, monkeypatch):
-    monkeypatch.setitem(_ENCODERS, "quantile", _ENCODERS["quantile"])
-    own = numvalue.register_encoder("quantile")(type("Own", (_ENCODERS["constant"],), {}))
-
-    assert type(make_model(encoder="quantile").num_encoder.network) is own
 
 
 @pytest.mark.parametrize("adapter", [False, True])

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import numvalue
 from numvalue.cli import app
+from numvalue.training.recipe_files import load_recipe
 
 HERE = Path(__file__).parent
 stored = runpy.run_path(str(HERE / "stored.py"))
@@ -113,17 +114,15 @@ def test_an_old_places_folder_can_be_trained_further(version, lora):
 
 @pytest.mark.parametrize("version", ["version-1b"], indirect=True)
 @pytest.mark.parametrize("name", ["run", "places"])
-def test_a_run_writes_what_the_release_wrote_unless_it_is_a_places_model(version, name):
+def test_a_released_recipe_is_written_in_the_newest_format_with_all_that_it_said(version, name):
     numvalue.train(f"{name}/recipe.yaml", out="again", overrides={"training.max_steps": 1})
 
-    def keys(folder):
-        return json.loads(Path(folder, "config.json").read_text()).keys(), load_file(
-            f"{folder}/model.safetensors"
-        ).keys()
+    def read(folder):
+        weights = load_file(f"{folder}/model.safetensors")
+        return json.loads(Path(folder, "config.json").read_text()), list(weights)
 
-    assert Path("again/recipe.yaml").read_text() == Path(name, "recipe.yaml").read_text().replace(
-        "max_steps: 400", "max_steps: 1"
-    )
+    (config, keys), (old_config, old_keys) = read("again"), read(name)
+    assert load_recipe("again/recipe.yaml") == load_recipe(f"{name}/recipe.yaml", {"training.max_steps": 1})
     assert list(json.loads(Path("again/results.json").read_text())["longer"]["by_length"]) == ["10", "15", "20"]
-    assert (keys("again") == keys(name)) == (name == "run")
-    assert json.loads(Path("again/config.json").read_text())["format_version"] == 1 + (name == "places")
+    assert (keys == old_keys and config.keys() >= old_config.keys()) == (name == "run")
+    assert config["format_version"] == 2 and "format_version: 2" in Path("again/recipe.yaml").read_text()

@@ -72,17 +72,14 @@ def test_only_aligned_tasks_go_past_their_official_lengths(tiny_recipe):
 
 
 @pytest.mark.parametrize(
-    ("given", "trained", "expected", "version"),
-    [(None, 7, [10, 15, 20], 1), (None, 20, [40, 100, 200], 1), ([40, 10, 40], 10, [40], 2), ([], 7, [], 2)],
+    ("given", "trained", "expected"),
+    [(None, 7, [10, 15, 20]), (None, 20, [40, 100, 200]), ([40, 10, 40], 10, [40]), ([], 7, [])],
 )
-def test_the_lengths_lie_beyond_the_trained_ones_and_are_stored_only_if_named(
-    tiny_recipe, tmp_path, given, trained, expected, version
-):
+def test_the_lengths_lie_beyond_the_trained_ones_and_are_stored(tiny_recipe, tmp_path, given, trained, expected):
     recipe = load_recipe(tiny_recipe, {"eval.longer_lengths": given})
     save_recipe(recipe, tmp_path / "recipe.yaml")
 
-    assert (recipe.eval.lengths_beyond(trained), recipe.format_version) == (expected, version)
-    assert ("longer" in (tmp_path / "recipe.yaml").read_text()) == (given is not None)
+    assert recipe.eval.lengths_beyond(trained) == expected
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
 
 

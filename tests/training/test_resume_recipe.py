@@ -8,11 +8,11 @@ import yaml
 
 from numvalue import NumValueError
 from numvalue.training import recipe_files, record
-from numvalue.training.origin import source_of
 from numvalue.training.recipe_files import load_recipe, save_recipe
+from numvalue.training.resume_recipe import source_of
 
 RELEASED = Path(__file__).parents[1] / "release/built-in"
-NAMES = ["nupa-quick", "nupa-best", "nupa-study", "nupa-paper"]
+NAMES = ["nupa-quick", "nupa-best"]
 
 
 @pytest.fixture
@@ -29,12 +29,11 @@ def change_built_ins(tiny_recipe, tmp_path, monkeypatch):
 
 
 def resumed(name, folder, overrides):
-    recipe = load_recipe(source_of(name, folder, overrides, resume=True), overrides)
+    recipe = load_recipe(source_of(name, folder, resume=True), overrides)
     record.check_same_run(folder, recipe)
     return recipe
 
 
-@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -43,8 +42,8 @@ def resumed(name, folder, overrides):
         {"backbone": {"name": "some/model"}, "method": {"encoder": "gru"}, "method.losses.ntl_was": 0.3},
     ],
 )
-def test_a_released_run_keeps_its_recipe_under_its_own_name_alone(change_built_ins, tmp_path, name, overrides):
-    stored = load_recipe(RELEASED / f"{name}.yaml", overrides)
+def test_a_run_that_noted_no_name_keeps_its_stored_recipe(change_built_ins, tmp_path, overrides):
+    name, stored = "nupa-best", load_recipe(RELEASED / "nupa-best.yaml", overrides)
     save_recipe(stored, tmp_path / "recipe.yaml")
     change_built_ins()
 
@@ -52,8 +51,6 @@ def test_a_released_run_keeps_its_recipe_under_its_own_name_alone(change_built_i
     assert resumed(name, tmp_path, {**overrides, "training.max_steps": 9}).training.arguments["max_steps"] == 9
     with pytest.raises(NumValueError, match=r"training.adam_beta2 = 0\.95, not 0\.5"):
         resumed(name, tmp_path, {**overrides, "training.adam_beta2": 0.5})
-    with pytest.raises(NumValueError, match="was started with"):
-        resumed("nupa-quick" if name == "nupa-best" else "nupa-best", tmp_path, overrides)
 
 
 def test_the_command_of_a_released_run_resumes_it(cli, change_built_ins):
@@ -72,6 +69,7 @@ def test_the_command_of_a_released_run_resumes_it(cli, change_built_ins):
     assert "recipe stored in run/recipe.yaml" in printed.err and "from step 1" in printed.err
     recipe = load_recipe("run/recipe.yaml")
     assert (recipe.method.name, recipe.training.arguments["max_steps"]) == ("places", 2)
+    assert record.built_in(Path("run")) == "nupa-best"  # so that the same command works once more
 
 
 def test_a_run_notes_its_built_in_recipe_and_keeps_the_note(cli, tiny_recipe, change_built_ins):
