@@ -10,7 +10,7 @@ from transformers.utils import is_flash_attn_2_available
 from workloads import fresh_llama, sums, training_batch
 
 import numvalue
-from numvalue.modeling.compat import CACHE
+from numvalue.modeling.workarounds import CACHE
 
 
 def gru_weights_stay_in_place(model, batch):

@@ -11,7 +11,7 @@ import torch
 from timing import describe, least_seconds, peak_bytes, prepare, row, table
 from workloads import SMALL, decoding_job, fresh_llama, sums, training_batch, training_job
 
-from numvalue.modeling.compat import CACHE
+from numvalue.modeling.workarounds import CACHE
 
 METHODS = {
     "The paper's method": {},

@@ -14,11 +14,11 @@ from numvalue.errors import NumValueError
 from numvalue.loading import load
 from numvalue.lora.config import lora_config
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.encoders import register_encoder
-from numvalue.modeling.heads import register_head
 from numvalue.modeling.model import NumValueForCausalLM
-from numvalue.modeling.values import NumberDigits
-from numvalue.modeling.warmup import warm_up
+from numvalue.modeling.new_parts_only import warm_up
+from numvalue.modeling.numbers.digits import NumberDigits
+from numvalue.modeling.parts.encoders import register_encoder
+from numvalue.modeling.parts.heads import register_head
 from numvalue.numerals import Number, find_numbers
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.vocabulary import build_tokenizer

@@ -11,12 +11,14 @@ from transformers import BitsAndBytesConfig, PreTrainedModel, PreTrainedTokenize
 from numvalue.baselines.table import refuse_rival
 from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite, CrossEntropy, Losses
-from numvalue.modeling import start
-from numvalue.modeling.configuration import Heads, NumValueConfig, refuse_mistyped, saved_options
-from numvalue.modeling.encoders import encoder_class
-from numvalue.modeling.heads import head_settings
+from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.model import NumValueForCausalLM
-from numvalue.modeling.values import spelling_table
+from numvalue.modeling.numbers.digits import spelling_table
+from numvalue.modeling.options import Heads, refuse_mistyped, saved_options
+from numvalue.modeling.parts.encoders import encoder_class
+from numvalue.modeling.parts.heads import head_settings
+from numvalue.modeling.place_attention.support import place_attention_obstacle
+from numvalue.modeling.prepare_backbone import add_num_token, start_gently
 from numvalue.numerals import NUM_TOKEN
 from numvalue.pretrained import load_model, load_tokenizer, note_weights, origin, refuse_adapted, refuse_adapter
 from numvalue.tokenization import digits
@@ -86,7 +88,7 @@ def attach(
         raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
     refuse_adapted(backbone)
     _check_backbone(backbone, tokenizer, num_token)
-    if place_attention is not False and (obstacle := start.place_attention_obstacle(backbone)):
+    if place_attention is not False and (obstacle := place_attention_obstacle(backbone)):
         raise NumValueError(
             f"{type(backbone).__name__} cannot take place_attention: {obstacle}. "
             "Leave that option out, or use another backbone, such as Llama, Qwen or GPT-2."
@@ -98,15 +100,15 @@ def attach(
         objective.use(tokenizer)
     if num_token:
         num = tokenizer.convert_tokens_to_ids(NUM_TOKEN)
-        sizes = start.make_room(backbone, num, _openers(tokenizer, num))
+        sizes = add_num_token(backbone, num, _openers(tokenizer, num))
     else:
-        num, sizes = -1, start.make_room(backbone, len(tokenizer), openers=[])
+        num, sizes = -1, add_num_token(backbone, len(tokenizer), openers=[])
     table = spelling_table(spellings)
     sizes.update(num_token_id=num, spelling_shape=table.shape)
     config = NumValueConfig(text_config=backbone.config, **sizes, **options)
     model = wrap(backbone, config, table, tokenizer)
     if backbone.name_or_path if gentle_start is None else gentle_start:
-        start.start_gently(model, tokenizer.encode("about about", add_special_tokens=False)[-1])
+        start_gently(model, tokenizer.encode("about about", add_special_tokens=False)[-1])
     ends = model.generation_config.eos_token_id
     if tokenizer.eos_token_id not in (None, *(ends if isinstance(ends, list) else [ends])):
         logger.warning(

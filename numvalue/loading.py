@@ -9,7 +9,8 @@ from transformers.utils import ADAPTER_CONFIG_NAME
 from numvalue.errors import NumValueError
 from numvalue.lora.restore import load_adapter
 from numvalue.losses.composite import Composite
-from numvalue.modeling.configuration import has_num_token, refuse_fixed, refuse_mistyped
+from numvalue.modeling.configuration import has_num_token
+from numvalue.modeling.options import refuse_fixed, refuse_mistyped
 from numvalue.numerals import NUM_TOKEN
 from numvalue.pretrained import find_file, load_model, load_tokenizer, note_weights, origin
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import numvalue
 from numvalue import NumValueError
-from numvalue.modeling.configuration import OPTIONS
+from numvalue.modeling.options import OPTIONS
 
 ROW = ("12.5 + -7e3 =", " 19.5/3")
 FAMILIES = {

@@ -10,7 +10,8 @@ import yaml
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import numvalue
-from numvalue.modeling.marks import Marks
+from numvalue.modeling.backbone.inputs import BackboneInputs
+from numvalue.modeling.place_attention.digit_roles import DigitRoles, RoleReader
 from numvalue.studies.study import Study
 from numvalue.training.logs import logged
 from numvalue.training.recipe_files import load_recipe
@@ -171,10 +172,11 @@ def test_the_place_attention_pages_model_has_the_positions_and_places_of_its_tab
     rows = {line.split()[1]: line.split()[3::2] for line in (ROOT / page).read_text().splitlines() if line[:2] == "| "}
     model, ids = names["model"], torch.tensor([names["tokenizer"].encode("305.2 + 17 =")])
 
-    marks = Marks.of(model.reader.read(ids, None, torch.tensor([[3] * 7 + [2] * 4]), None)[0])
+    lengths = torch.tensor([[3] * 7 + [2] * 4])
+    roles = DigitRoles.of(RoleReader(model.spellings).read(BackboneInputs(ids), lengths, None)[0])
 
-    assert list(map(str, marks.place.tolist())) == rows["Place"]
-    assert list(map(str, (torch.arange(11) - marks.merged).tolist())) == rows["Position"]
+    assert list(map(str, roles.place.tolist())) == rows["Place"]
+    assert list(map(str, (torch.arange(11) - roles.merged).tolist())) == rows["Position"]
 
 
 def test_the_lora_recipe_is_valid():

@@ -15,9 +15,8 @@ ROOMS = """
     integrations __init__ cli __main__
 """.split()  # noqa: SIM905
 MODELING = """
-    compat wrapper outputs place_options configuration card guards places marks values layout encoders embedding tops
-    quantiles heads mixture bias place_attention shortening feed backbone packing prefix stopping generation model start
-    warmup
+    __init__ workarounds options wrapper outputs configuration card guards numbers backbone place_attention parts
+    build_inputs generation loss_terms model prepare_backbone new_parts_only
 """.split()  # noqa: SIM905
 
 
@@ -47,7 +46,7 @@ def import_graph(root):
 def test_no_files_import_each_other_in_a_circle():
     graph = import_graph(ROOT)
 
-    assert "numvalue.modeling.layout" in graph["numvalue.modeling.model"]
+    assert "numvalue.modeling.numbers.layout" in graph["numvalue.modeling.model"]
     assert set(TopologicalSorter(graph).static_order()) == set(graph)
 
 
@@ -73,10 +72,17 @@ def test_the_check_sees_each_kind_of_circle(tmp_path, back):
 def test_imports_follow_the_order_of_the_rooms():
     def place(file):
         _, room, *inside = file.split(".")
-        return ROOMS.index(room), MODELING.index(inside[0]) if room == "modeling" and inside != ["__init__"] else 0
+        return ROOMS.index(room), MODELING.index(inside[0]) if room == "modeling" else 0
 
     for file, imported in import_graph(ROOT).items():
         assert not [other for other in imported if place(other) > place(file)], file
+
+
+def test_place_attention_is_known_only_where_it_is_built_called_or_tried():
+    graph, folder = import_graph(ROOT), "numvalue.modeling.place_attention."
+
+    outside = {file for file in graph if not file.startswith(folder) and any(folder in each for each in graph[file])}
+    assert {file.rpartition(".")[2] for file in outside} == {"model", "projection", "attach", "models"}
 
 
 def test_the_losses_need_nothing_else_of_ours():

@@ -12,8 +12,8 @@ from numvalue.baselines.base import Rival
 from numvalue.baselines.model import RivalConfig, RivalForCausalLM
 from numvalue.baselines.one_token import NUM
 from numvalue.baselines.table import CONFIG_KEY, stored
-from numvalue.modeling.start import measure
-from numvalue.modeling.values import spelling_table
+from numvalue.modeling.numbers.digits import spelling_table
+from numvalue.modeling.prepare_backbone import measure
 from numvalue.tokenization.copies import copy_backend, refuse, with_backend
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.spelling import reader_spellings

@@ -14,8 +14,8 @@ from numvalue.baselines.one_token import CODE_TOKENS
 from numvalue.baselines.table import rival_of
 from numvalue.errors import NumValueError
 from numvalue.losses.targets import IGNORE, Targets
-from numvalue.modeling.backbone import Request, inject, router_loss, run_backbone
-from numvalue.modeling.feed import Feed
+from numvalue.modeling.backbone.inputs import BackboneInputs
+from numvalue.modeling.backbone.run import Request, inject, router_loss, run_backbone
 from numvalue.modeling.wrapper import Wrapper, WrapperConfig
 
 _ONLY_REWRITTEN = "A rival's model reads rewritten text. Call it through numvalue.complete or numvalue.evaluate."
@@ -49,8 +49,11 @@ class RivalForCausalLM(Wrapper, GenerationMixin):
         columns, real, codes = self._fold(input_ids, attention_mask, left=False)
         ids, kept = input_ids.gather(1, columns), labels.gather(1, columns).where(real, IGNORE)
         vectors = self.part(Text(ids, real & (kept == IGNORE), codes), self.get_input_embeddings())
-        targets, feed = Targets(kept, shift=True), Feed(ids, real.long(), None, vectors, self.config.num_token_id)
-        done = run_backbone(self.backbone, Request(feed, targets.select))
+        targets, inputs = (
+            Targets(kept, shift=True),
+            BackboneInputs(ids, real.long(), None, vectors, self.config.num_token_id),
+        )
+        done = run_backbone(self.backbone, Request(inputs, targets.select))
         losses = F.cross_entropy(done.output["logits"][0].float(), targets.ids, reduction="sum")
         terms = {"cross_entropy": targets.share(losses)}
         if self.part.code_width:

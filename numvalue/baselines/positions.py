@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from numvalue.baselines.base import Part, Rival, Text
 from numvalue.baselines.reversal import Reversed
 from numvalue.devices import to_host
-from numvalue.modeling.places import PLACE_COUNT, digit_places
-from numvalue.modeling.values import spell
+from numvalue.modeling.numbers.digits import spell
+from numvalue.modeling.numbers.place_values import PLACE_COUNT, digit_places
 from numvalue.numerals import BARE_NUMBER
 
 _ABACUS_ROWS = 1024

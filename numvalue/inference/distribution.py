@@ -19,7 +19,7 @@ from numvalue.errors import NumValueError, shorten
 from numvalue.inference.one_pass import next_mixtures
 from numvalue.inference.rows import check_limits, context_length, encode, evaluating
 from numvalue.inference.search import Search
-from numvalue.modeling.mixture import Mixtures
+from numvalue.modeling.parts.mixture import Mixtures
 from numvalue.numerals import DIGITS
 
 logger = logging.getLogger(__name__)

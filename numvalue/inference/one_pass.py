@@ -8,10 +8,11 @@ import torch
 
 from numvalue.errors import NumValueError
 from numvalue.inference.rows import Row, evaluating
-from numvalue.modeling.backbone import Request, run_backbone
-from numvalue.modeling.feed import build_feed, shortening
-from numvalue.modeling.layout import Layout
-from numvalue.modeling.mixture import MixtureHead, Mixtures
+from numvalue.modeling.backbone.dropped_digits import DroppedDigits
+from numvalue.modeling.backbone.run import Request, run_backbone
+from numvalue.modeling.build_inputs import build_inputs
+from numvalue.modeling.numbers.layout import Layout
+from numvalue.modeling.parts.mixture import MixtureHead, Mixtures
 
 _BATCH_TOKENS = 4096
 
@@ -35,8 +36,8 @@ def next_mixtures(model: Any, name: str, rows: Sequence[Row]) -> Mixtures:
             ids, mask = (torch.from_numpy(each).long().to(model.device) for each in (padded, real))
             layout = Layout.read(model, ids, mask, given_mask=mask)
             encoded = model.num_encoder(layout.values, layout.rows)
-            feed = build_feed(model, layout, encoded, short=shortening(layout, cached=False))
-            states = run_backbone(model.backbone, Request(feed)).states
+            inputs = build_inputs(model, layout, encoded, dropped=DroppedDigits.given(layout, cached=False))
+            states = run_backbone(model.backbone, Request(inputs)).states
             found[batch] = head(states[np.arange(len(batch)), lengths - 1]).cpu()
     if not found.isfinite().all():
         raise NumValueError("The head's prediction is not finite. Check the model's weights, or load it in float32.")

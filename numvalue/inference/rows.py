@@ -20,8 +20,8 @@ from numvalue.errors import NumValueError, explaining, shorten
 from numvalue.inference.chat import Chat
 from numvalue.losses.targets import IGNORE
 from numvalue.modeling.configuration import drops_digits, has_num_token
-from numvalue.modeling.layout import Layout
-from numvalue.modeling.values import past_limit, safe_digits, spelling_table
+from numvalue.modeling.numbers.digits import past_limit, safe_digits, spelling_table
+from numvalue.modeling.numbers.layout import Layout
 from numvalue.numerals import DIGITS, NO_NUM, NUMBER, find_numbers, parse_numeral
 from numvalue.tokenization.spelling import reader_spellings
 from numvalue.tokenization.tokenizer import rule_version

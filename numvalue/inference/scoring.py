@@ -17,9 +17,9 @@ from numvalue.data.example import Messages, paired
 from numvalue.errors import NumValueError
 from numvalue.inference.documents import start_token
 from numvalue.inference.rows import NOT_FINITE, Row, check_limits, check_tokenizer, context_length, encode, evaluating
-from numvalue.modeling.backbone import Select
+from numvalue.modeling.backbone.run import Select
 from numvalue.modeling.configuration import NumValueConfig, drops_digits
-from numvalue.modeling.layout import Layout
+from numvalue.modeling.numbers.layout import Layout
 
 _FREE_PADDING = 32  # tokens, which cost less than another pass
 

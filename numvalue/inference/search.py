@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 from transformers import Cache, PreTrainedTokenizerBase
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.compat import CACHE
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.generation import select_rows
+from numvalue.modeling.workarounds import CACHE
 from numvalue.numerals import MARKER, NUMBER, STOP, Number
 from numvalue.tokenization.spelling import reader_spellings
 

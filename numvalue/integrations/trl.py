@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections import defaultdict
+from statistics import fmean
 from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Trainer
@@ -11,7 +13,7 @@ from numvalue.errors import NumValueError, needs_extra
 from numvalue.inference.rows import check_limits, check_tokenizer, context_length, encode
 from numvalue.loading import load
 from numvalue.losses.targets import IGNORE
-from numvalue.modeling import packing
+from numvalue.modeling.backbone import packing
 from numvalue.modeling.configuration import NumValueConfig
 
 with needs_extra("numvalue.integrations.trl", "trl"):
@@ -62,7 +64,7 @@ class NumValueSFTTrainer(SFTTrainer):
             raise NumValueError(f"Leave out {asked[0]} for this model: {reason}.")
         if hasattr(args, "assistant_only_loss"):
             args.assistant_only_loss = False  # it always holds here, and TRL's way needs a template that it knows
-        self._model_config = model.config
+        self._model_config, self._terms = model.config, defaultdict[str, list[float]](list)
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         forward = vars(inner).get("forward")  # accelerate's, under a device_map
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **options)
@@ -82,10 +84,15 @@ class NumValueSFTTrainer(SFTTrainer):
         if num_items_in_batch is not None:
             processes = self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
             parts = self.current_gradient_accumulation_steps * processes
-        metrics = self._metrics["train" if self.model.training else "eval"]
+        prefix = "" if self.model.training else "eval_"
         for name, term in output["loss_terms"].items():
-            metrics[f"loss_{name}"].append(self.accelerator.gather(term.detach()).mean().item() * parts)
+            self._terms[f"{prefix}loss_{name}"].append(self.accelerator.gather(term.detach()).mean().item() * parts)
         return (loss, output) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        for name in [each for each in self._terms if each.startswith("eval_") != self.model.training]:
+            logs[name] = fmean(self._terms.pop(name))
+        super().log(logs, *args, **kwargs)
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, pack: bool, formatting_func: Any, dataset_name: str

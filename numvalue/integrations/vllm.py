@@ -14,12 +14,12 @@ from numvalue.data.commas import warn_of_examples
 from numvalue.data.example import Messages, asked
 from numvalue.errors import NumValueError, check_version, explaining
 from numvalue.inference.complete import Questions
-from numvalue.modeling.backbone import inject
+from numvalue.modeling.backbone.run import inject
+from numvalue.modeling.build_inputs import build_inputs
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.embedding import PlaceEmbedding, ValueEmbedding
-from numvalue.modeling.feed import build_feed
-from numvalue.modeling.heads import Projected
-from numvalue.modeling.layout import Layout
+from numvalue.modeling.numbers.layout import Layout
+from numvalue.modeling.parts.embedding import PlaceEmbedding, ValueEmbedding
+from numvalue.modeling.parts.projection import Projected
 from numvalue.pretrained import EXPORT_KEY, find_file, load_config, load_tokenizer
 from numvalue.shipping.for_vllm import FORMAT_VERSION, PARTS_FILE, PARTS_FOLDER
 
@@ -67,7 +67,7 @@ class PromptEmbedder:
     def _embedded(self, ids: Tensor) -> Tensor:
         layout = Layout.read(self, ids, given_mask=torch.ones_like(ids, dtype=torch.bool))
         stand_in = None if self._emitted is None else Projected(self._emitted)  # for a <num> that no number follows
-        vectors = build_feed(self, layout, self._encoder(layout.values), stand_in).vectors
+        vectors = build_inputs(self, layout, self._encoder(layout.values), stand_in).vectors
         assert vectors is not None
         embedded = inject(self._table[ids], ids, self.config.num_token_id, vectors)[0]
         return embedded.clone() if self.config.given_digits else embedded[torch.from_numpy(~layout.given_digits[0])]

@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from numvalue.errors import NumValueError, explaining, needs_extra, suggest
 from numvalue.lora.record import Recorder
-from numvalue.modeling.compat import repacking_layers
 from numvalue.modeling.model import NumValueForCausalLM
+from numvalue.modeling.workarounds import repacking_layers
 
 if TYPE_CHECKING:
     from peft import LoraConfig

@@ -20,7 +20,7 @@ from numvalue.lora.config import config_class, import_peft, keep_trainable, note
 from numvalue.lora.record import RECORD_FILE, START_FILE, Record, Recorder
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.model import NumValueForCausalLM
-from numvalue.modeling.values import spelling_table
+from numvalue.modeling.numbers.digits import spelling_table
 from numvalue.pretrained import Source, find_file, load_tokenizer, origin
 from numvalue.tokenization.spelling import reader_spellings
 

@@ -1,23 +1,19 @@
-"""The method's options, and `NumValueConfig`, which holds them around the backbone's own config."""
+"""`NumValueConfig`, which holds the method's options around the backbone's own config."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar
 
-from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 from transformers import PreTrainedConfig
 
 from numvalue.errors import NumValueError, check_version
 from numvalue.losses.base import plain
 from numvalue.losses.composite import CrossEntropy, Losses
+from numvalue.modeling.options import Heads, PlaceOptions, check_values, refuse_fixed, saved_options
 from numvalue.modeling.outputs import NumValueOutput
-from numvalue.modeling.place_options import PlaceOptions
 from numvalue.modeling.wrapper import WrapperConfig
 from numvalue.numerals import GRAMMAR_VERSION
-
-Heads = Mapping[str, float | Mapping[str, Any]]
 
 FORMAT_VERSION = 2
 INSTALL_COMMAND = "pip install PATH_OR_GIT_URL"
@@ -33,82 +29,6 @@ except ModuleNotFoundError as error:
     ) from error
 '''
 _MLP_DIGITS = 32
-#: What `attach` finds out by itself.
-_MEASURED = ("grammar_version", "num_token_id", "embedding_size", "embedding_rms", "state_size", "spelling_shape")
-
-
-_FLAG = bool, "Give True or False."
-_SIZE = PositiveInt, "Give a whole number, 1 or more."
-_WEIGHT = Annotated[float, Field(ge=0, allow_inf_nan=False)], "Give a finite number, 0 or more."
-_SHARE = Annotated[float, Field(ge=0, lt=1)], "Give a number from 0 to below 1."
-_SCALE = Annotated[float, Field(gt=0, allow_inf_nan=False)], "Give a finite number above 0."
-
-
-class Option(NamedTuple):
-    default: Any
-    kind: Any  #: its type, for pydantic
-    remedy: str = ""  #: for a value of another type. Empty where the part that reads the option checks it
-    free: bool = False  #: whether it may change once the weights exist
-    saved: bool = True  #: False if it only steers `attach`
-
-
-#: Every option of `attach`. The config takes the same, and a recipe's `method` is built from them.
-#: `docs/reference.md` explains them.
-OPTIONS = {
-    "encoder": Option("gru", str),
-    "encoder_size": Option(128, *_SIZE),
-    "encoder_options": Option(None, dict[str, Any]),
-    "encoder_scale": Option(1.0, *_SCALE),
-    "num_token": Option(True, *_FLAG),
-    "projection": Option(True, *_FLAG),
-    "given_digits": Option(True, *_FLAG),
-    "place_attention": Option(False, bool | dict[str, Any], "Give True, False or a dict of its options."),
-    "place_values": Option(False, bool),
-    "emitted_places": Option(False, bool),
-    "heads": Option(None, dict[str, Any], "Give each head's name a weight, as in {'my_head': 1}."),
-    "gentle_start": Option(None, *_FLAG, saved=False),
-    "emb_weight": Option(1.0, *_WEIGHT, free=True),
-    "proj_weight": Option(1.0, *_WEIGHT, free=True),
-    "rec_weight": Option(1.0, *_WEIGHT, free=True),
-    "losses": Option(None, dict[str, Any], free=True),
-    "cross_entropy": Option(None, Any, free=True),
-    "split_digits": Option(False, bool, saved=False),
-    "second_pass": Option("auto", Literal["auto", "full"], "Choose 'auto' or 'full'.", free=True),
-    "max_digits": Option(1024, *_SIZE, free=True),
-    "max_integer_digits": Option(None, *_SIZE),
-    "max_fraction_digits": Option(None, *_SIZE),
-    "overflow": Option("error", Literal["error", "fallback"], "Choose 'error' or 'fallback'.", free=True),
-    "value_dropout": Option(0.0, *_SHARE, free=True),
-}
-
-
-def check_values(arguments: Mapping[str, Any]) -> None:
-    """Check the options among a function's `arguments`."""
-    for name, (default, kind, remedy, *_) in OPTIONS.items():
-        if remedy and (value := arguments.get(name, default)) is not default:
-            try:
-                TypeAdapter(kind).validate_python(value, strict=not isinstance(value, bool | Mapping))
-            except ValidationError:
-                raise NumValueError(f"{name} is {value!r}. {remedy}") from None
-
-
-def saved_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `arguments` that a config keeps, checked."""
-    check_values(arguments)
-    return {name: arguments[name] for name, option in OPTIONS.items() if option.saved}
-
-
-def refuse_fixed(caller: str, names: Iterable[str]) -> None:
-    """Refuse the options among `names` that cannot change once the weights exist."""
-    if fixed := ", ".join(name for name in names if name in _MEASURED or (name in OPTIONS and not OPTIONS[name].free)):
-        raise NumValueError(f"{caller} cannot change {fixed}: the saved weights depend on it. Set it in attach.")
-
-
-def refuse_mistyped(caller: str, names: Iterable[str]) -> None:
-    """Refuse a name that is nearly an option's, before it passes for one of `from_pretrained`."""
-    for name in set(names) - OPTIONS.keys():
-        for near in get_close_matches(name, OPTIONS, n=1, cutoff=0.9):
-            raise NumValueError(f"{caller} has no option {name!r}. Did you mean {near!r}?")
 
 
 class NumValueConfig(WrapperConfig):

@@ -12,19 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import GenerationConfig, GenerationMixin, StopStringCriteria
+from transformers import GenerationConfig, GenerationMixin, StoppingCriteria, StoppingCriteriaList, StopStringCriteria
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.backbone import Request, keeping, run_backbone
-from numvalue.modeling.compat import CACHE, around_backbone, eager
-from numvalue.modeling.embedding import Encoded
-from numvalue.modeling.feed import Feed, build_feed, shortening
+from numvalue.modeling.backbone.dropped_digits import DroppedDigits
+from numvalue.modeling.backbone.inputs import BackboneInputs, History
+from numvalue.modeling.backbone.run import Request, keeping, run_backbone
+from numvalue.modeling.build_inputs import build_inputs, build_next_token, project
 from numvalue.modeling.guards import check_shape
-from numvalue.modeling.heads import Projected
-from numvalue.modeling.layout import Layout
+from numvalue.modeling.numbers.layout import Layout
 from numvalue.modeling.outputs import NumValueOutput
-from numvalue.modeling.shortening import Shortening
-from numvalue.modeling.stopping import WithoutNum
+from numvalue.modeling.parts.embedding import Encoded
+from numvalue.modeling.parts.projection import Projected
+from numvalue.modeling.workarounds import CACHE, around_backbone, eager
 
 _STATE, _EARLIER = "numvalue_state", "numvalue_earlier_state"
 _EXACT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -35,47 +35,50 @@ class DecodingState(NamedTuple):
 
     length: int  #: tokens in the cache
     last: Tensor  #: (B, H), the state of the last token
-    place_history: Tensor | None
-    marks: Tensor | None
+    history: History
     generated: bool  #: whether `generate()` filled it last; the token that comes next is then the model's own
     guessed: bool  #: whether it holds numbers that a bare `forward` took to be emitted
-    mask: Tensor | None = None  #: this and the next are those of `Shortening`, with `given_digits=False`
+    mask: Tensor | None = None  #: this and the next are those of `DroppedDigits`, with `given_digits=False`
     dropped: Tensor | None = None
 
 
 class Step(NamedTuple):
     """One pass of decoding."""
 
-    feed: Feed
+    inputs: BackboneInputs
     before: DecodingState | None = None
     generated: bool = False
 
     @around_backbone
-    def run(self, backbone: Any, mask: Any, positions: Any, keep: int | Tensor, inputs: Any) -> NumValueOutput:
+    def run(self, backbone: Any, mask: Any, positions: Any, keep: int | Tensor, arguments: Any) -> NumValueOutput:
         """Run the pass, and leave the state after it on the cache."""
-        feed, before, generated = self
-        done = run_backbone(backbone, Request(feed._replace(mask=mask, positions=positions), keeping(keep), inputs))
+        inputs, before, generated = self
+        done = run_backbone(
+            backbone, Request(inputs._replace(mask=mask, positions=positions), keeping(keep), arguments)
+        )
         cached, guessed = (before.length, before.guessed) if before else (0, False)
-        remember(done.output.get(CACHE, inputs[CACHE]), feed, done.states, guessed, generated, cached)
+        save_decoding_state(done.output.get(CACHE, arguments[CACHE]), inputs, done.states, guessed, generated, cached)
         if generated and (cache := done.output.get(CACHE)) is not None:
             setattr(cache, _EARLIER, before)  # on some devices generate() runs one step too far, and then crops it
         return NumValueOutput.of(done.output)
 
 
 @eager
-def remember(cache: Any, feed: Feed, states: Tensor, guessed: bool, generated: bool = False, cached: int = 0) -> None:
-    """Leave on the cache the state after `feed`, which followed `cached` tokens."""
+def save_decoding_state(
+    cache: Any, inputs: BackboneInputs, states: Tensor, guessed: bool, generated: bool = False, cached: int = 0
+) -> None:
+    """Leave on the cache the state after `inputs`, which followed `cached` tokens."""
     if cache is not None:
-        length, last = cached + feed.ids.shape[1], states[:, -1].detach().clone()
-        state = DecodingState(length, last, feed.place_history, feed.marks, generated, guessed)
-        if (short := feed.short) is not None:
-            state = state._replace(length=short.mask.shape[1], mask=short.mask, dropped=short.dropped)
+        length, last = cached + inputs.ids.shape[1], states[:, -1].detach().clone()
+        state = DecodingState(length, last, inputs.history, generated, guessed)
+        if (dropped := inputs.dropped) is not None:
+            state = state._replace(length=dropped.mask.shape[1], mask=dropped.mask, dropped=dropped.dropped)
         setattr(cache, _STATE, state)
         setattr(cache, _EARLIER, None)
 
 
 @eager
-def recall(cache: Any, *, wants_whole_text: bool = False) -> DecodingState | None:
+def load_decoding_state(cache: Any, *, wants_whole_text: bool = False) -> DecodingState | None:
     """The state on a cache that holds tokens, and None for no cache or an empty one."""
     if (length := 0 if cache is None else int(cache.get_seq_length())) == 0:
         return None
@@ -95,7 +98,8 @@ def select_rows(cache: Any, rows: Tensor) -> Any:
     cache.reorder_cache(rows)
     if (state := getattr(cache, _STATE, None)) is not None:
         kept = (each[rows.to(each.device)] if isinstance(each, Tensor) else each for each in state)
-        setattr(cache, _STATE, DecodingState._make(kept))
+        history = {name: each[rows.to(each.device)] for name, each in state.history.items()}
+        setattr(cache, _STATE, DecodingState._make(kept)._replace(history=history))
         setattr(cache, _EARLIER, None)
     return cache
 
@@ -119,6 +123,18 @@ def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None
             )
 
 
+class _WithoutNum(StoppingCriteria):
+    """Shows a `StopStringCriteria` the latest tokens without the `<num>` among them, which would break a match."""
+
+    def __init__(self, criterion: Any, num_token_id: int) -> None:
+        self.criterion, self.num_token_id = criterion, num_token_id
+
+    def __call__(self, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Tensor:
+        ids = input_ids[:, -2 * self.criterion.maximum_token_len :]
+        is_text = ids != self.num_token_id
+        return self.criterion(ids.gather(1, is_text.long().argsort(dim=1, stable=True)), scores) & is_text[:, -1]
+
+
 class NumValueGenerationMixin(GenerationMixin):
     """The half of `NumValueForCausalLM` that decodes."""
 
@@ -132,6 +148,7 @@ class NumValueGenerationMixin(GenerationMixin):
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """The stock `generate()`. The prompt's numbers are given, or those that `given_mask` marks."""
+        kwargs |= zip(list(inspect.signature(super().generate).parameters)[2:], args, strict=False) if args else ()
         if not self._takes_cache:
             kwargs["use_cache"] = False
         config, _ = self._prepare_generation_config(generation_config, **kwargs)
@@ -141,14 +158,15 @@ class NumValueGenerationMixin(GenerationMixin):
             if kwargs.get("given_mask") is None:
                 kwargs["given_mask"] = torch.ones_like(prompt, dtype=torch.bool)
             check_shape("given_mask", kwargs["given_mask"], prompt)
-        return super().generate(inputs, generation_config, *args, **kwargs)
-
-    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
-        criteria = super()._get_stopping_criteria(*args, **kwargs)
-        for at, each in enumerate(criteria):
-            if isinstance(each, StopStringCriteria):
-                criteria[at] = WithoutNum(each, self.config.num_token_id)
-        return criteria
+        criteria = list(kwargs.get("stopping_criteria") or ())
+        if config.stop_strings is not None and kwargs.get("tokenizer") is not None:
+            criteria.append(StopStringCriteria(kwargs["tokenizer"], config.stop_strings))
+            kwargs["stop_strings"] = None
+        kwargs["stopping_criteria"] = StoppingCriteriaList(
+            _WithoutNum(each, self.config.num_token_id) if isinstance(each, StopStringCriteria) else each
+            for each in criteria
+        )
+        return super().generate(inputs, generation_config, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:
         _refuse_inexact(GenerationConfig(cache_implementation="paged"), {})
@@ -159,7 +177,7 @@ class NumValueGenerationMixin(GenerationMixin):
         inputs: dict[str, Any] = self.backbone.prepare_inputs_for_generation(input_ids, **kwargs)
         new = inputs["input_ids"].shape[1]
         cache, mask, first = kwargs.get(CACHE), kwargs.get("attention_mask"), kwargs.get("is_first_iteration", False)
-        state = recall(cache) if first else getattr(cache, _STATE, None)
+        state = load_decoding_state(cache) if first else getattr(cache, _STATE, None)
         given = input_ids.new_zeros(len(input_ids), 1) if given_mask is None else given_mask
         uncached = state is None or inputs.get(CACHE) is None  # Phi-3 drops its cache where its RoPE changes
         if uncached and new == input_ids.shape[1]:
@@ -197,33 +215,26 @@ class NumValueGenerationMixin(GenerationMixin):
                 "before it. Mark the numbers with given_mask, feed one token at a time, or leave out the cache."
             )
         stand_in = self._project(state, layout.rows) if self.config.num_token else None
-        short = shortening(layout, state, cached=True)
-        return Step(build_feed(self, layout, self._encode_given(layout), stand_in, state, short), state)
+        dropped = DroppedDigits.given(layout, state, cached=True)
+        return Step(build_inputs(self, layout, self._encode_given(layout), stand_in, dropped, state.history), state)
 
     def _project(self, state: DecodingState, rows: Tensor | slice) -> Projected:
         """The stand-ins for numbers that begin right after the cache."""
-        before = (state.last, None if state.marks is None else state.marks[:, -1].to(state.last.device))
         rows = rows.to(state.last.device) if isinstance(rows, Tensor) else rows
-        projected: Projected = self.num_projection(*(None if each is None else each[rows] for each in before))
+        history = {name: each[:, -1].to(state.last.device)[rows] for name, each in state.history.items()}
+        projected: Projected = self.num_projection(state.last[rows], history)
         return projected
 
-    def _own_token(self, state: DecodingState, token: Tensor) -> Feed:
-        """The fast path for the `token` (B, 1) that each row has just written. Only marks make it wait for a GPU."""
-        config, feed, tops = self.config, Feed(token), None
-        is_num = token == config.num_token_id
-        if config.num_token and (config.emitted_places or not is_num.is_cpu or is_num.any()):
-            projected = self._project(state, slice(None))
-            is_num = is_num.to(projected.vectors.device)
-            feed = Feed(token, None, None, torch.where(is_num, projected.vectors, 0)[:, None], config.num_token_id)
-            tops = projected.tops and projected.tops.likeliest()[:, None]
-            if (lengths := projected.lengths) is not None:
-                table = self.num_encoder([]).places
-                feed = feed.with_emitted_places(lengths[:, None] * is_num, table, self.spellings, state)
-        if not config.given_digits:
-            return feed._replace(
-                short=Shortening.of(np.zeros(token.shape, bool), None, state, token.device, cached=True)
-            )
-        return feed.with_place_attention(self, tops, state) if config.place_attention else feed
+    def _own_token(self, state: DecodingState, token: Tensor) -> BackboneInputs:
+        """On a GPU the projection always runs: asking whether a token is `<num>` would wait for the device."""
+        config = self.config
+        projects = config.emitted_places or not token.is_cpu or (token == config.num_token_id).any()
+        stand_in = self._project(state, slice(None)) if config.num_token and projects else None
+        inputs = build_next_token(self, token, stand_in, state.history)
+        if config.given_digits:
+            return inputs
+        dropped = DroppedDigits.of(np.zeros(token.shape, bool), None, state, token.device, cached=True)
+        return inputs._replace(dropped=dropped)
 
     def _encode_given(self, layout: Layout) -> Encoded:
         values = [value if given else None for value, given in zip(layout.values, layout.host.given, strict=True)]
@@ -235,13 +246,12 @@ class NumValueGenerationMixin(GenerationMixin):
         written = (0, ids.shape[1] - given_mask.shape[1])  # after the prompt. Of those, only each <num> is read
         readable = F.pad(torch.ones_like(given_mask), written).bool() | (ids == self.config.num_token_id)
         layout = Layout.read(self, ids, mask, positions, None, F.pad(given_mask, written), readable)
-        encoded = self._encode_given(layout)
-        feed = build_feed(self, layout, encoded, short=shortening(layout, cached=cached))
+        encoded, dropped = self._encode_given(layout), DroppedDigits.given(layout, cached=cached)
+        inputs = build_inputs(self, layout, encoded, None, dropped)
         for _ in range(int(layout.emitted_nums.sum(1).max())):
-            states = run_backbone(self.backbone, Request(feed)).states
-            stand_in = self.num_projection(*map(layout.before_each, (states, feed.marks)))
-            feed = build_feed(self, layout, encoded, stand_in, short=feed.short)
-        return Step(feed)
+            stand_in = project(self, layout, run_backbone(self.backbone, Request(inputs)).states, inputs.history)
+            inputs = build_inputs(self, layout, encoded, stand_in, dropped)
+        return Step(inputs)
 
     def _resume(self, state: DecodingState, ids: Tensor, mask: Tensor | None, given_mask: Tensor, new: int) -> Step:
         """The step for the `new` tokens of a prompt that the caller's cache does not hold yet."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.compat import eager, patch_peft
+from numvalue.modeling.workarounds import eager, patch_peft
 
 _FUSED = ("fused_lm_head", "skip_logits")
 _LABELS_WITHHELD = (

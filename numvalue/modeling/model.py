@@ -8,31 +8,26 @@ the embedding of that `<num>`:
 - proj(h), which the projection computes from the hidden state h just before `<num>`. It is for every other number,
   which is *emitted*: the model is taken to write it, so f(x) would show it the answer.
 
-h exists only after a pass, so with an emitted number `forward` runs the backbone twice. Pass one has f(x) at every
-number, and its cross-entropy is L_emb. Pass two has proj(h) at the emitted ones, and gives L_proj and the returned
-logits. L_rec is the cosine distance of proj(h) from a detached f(x), over the labelled numbers. Training minimises the
-weighted sum of these three, of the terms of any other heads, and of any digit losses (`numvalue.losses`).
+h exists only after a pass, so `forward` may run the backbone twice: `needs_second_pass` says when. Pass one has f(x) at
+every number, and its cross-entropy is L_emb. Pass two has proj(h) at the emitted ones, and gives L_proj and the
+returned logits. L_rec is the cosine distance of proj(h) from a detached f(x), over the labelled numbers. Training
+minimises the weighted sum of these three, of any heads' terms, and of any digit losses (`loss_terms.py`).
 
 So an emitted value reaches no returned logit before its number has ended. After that it does, through the next
 number's h. Decoding never computes f(x) of an emitted number, so from the second one on it can differ from `forward`.
 
-With `projection=False`, one learned vector takes the place of proj(h), and pass one already has it. Pass two is then
-needed only for logits, and only where pass one was fed an emitted number's true length.
+The options that change this picture:
 
-With `given_digits=False` the backbone gets a given number's `<num>` alone: see `shortening.py`.
-
-`place_attention` changes positions and attention: see `place_attention.py`. It needs each number's length, as
-`emitted_places` does.
-
-`place_values` adds to each digit of a given number a learned vector for its place: units, tens and so on.
-`emitted_places` does so for emitted digits too, counting down from the number's length. That is the true one in pass
-one, and in pass two the projection's prediction, whose loss is `length`. With `num_token=False` there are only the
-given digits' places: no `<num>`, f(x) or heads, and one pass, whose cross-entropy is L_proj.
+- `projection=False`: one learned vector takes the place of proj(h). It needs no h, so pass one already has it.
+- `place_attention` and `emitted_places` tell each digit its place (units, tens, ...), and so need a number's length
+  before its digits. Pass one has the true length. For an emitted number, pass two has one that is predicted from h.
+- `num_token=False`: there is no `<num>`, f(x) or head, but only a vector for the place of each given digit.
+- `given_digits=False`: the backbone gets a given number's `<num>` alone.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -44,27 +39,42 @@ from transformers import PreTrainedModel
 from numvalue.devices import keep_loaded
 from numvalue.errors import NumValueError
 from numvalue.losses.composite import Composite
-from numvalue.losses.targets import IGNORE, Targets
 from numvalue.losses.vocabulary import Vocabulary
-from numvalue.modeling import bias, guards, mixture, packing, quantiles  # noqa: F401 (two register themselves)
-from numvalue.modeling.backbone import Pass, keeping, router_loss, run_backbone
+from numvalue.modeling import guards, loss_terms
+from numvalue.modeling.backbone import packing
+from numvalue.modeling.backbone.dropped_digits import DroppedDigits
+from numvalue.modeling.backbone.inputs import History
+from numvalue.modeling.backbone.run import Request, Select, asks_for_cache, keeping, no_logits, run_backbone
+from numvalue.modeling.backbone.shared_prefix import SecondPass, SecondPassPlan
+from numvalue.modeling.build_inputs import build_inputs, project
 from numvalue.modeling.card import CardMixin
-from numvalue.modeling.compat import CACHE, around_backbone, eager
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.embedding import Encoded, PlaceEmbedding, ValueEmbedding
-from numvalue.modeling.feed import build_feed
-from numvalue.modeling.generation import NumValueGenerationMixin, recall, remember
-from numvalue.modeling.heads import Projected, Projection, RegisteredHead
-from numvalue.modeling.layout import Layout
-from numvalue.modeling.marks import Reader
+from numvalue.modeling.generation import NumValueGenerationMixin, Step, load_decoding_state, save_decoding_state
+from numvalue.modeling.numbers.digits import NumberDigits, past_limits, spelled_texts
+from numvalue.modeling.numbers.layout import Layout
 from numvalue.modeling.outputs import NumberStates, NumValueOutput
-from numvalue.modeling.place_attention import PlaceAttention
-from numvalue.modeling.prefix import Passes, SecondPass
-from numvalue.modeling.values import NumberDigits, past_limits, spelled_texts
+from numvalue.modeling.parts import mixture, quantiles  # noqa: F401 (they register themselves)
+from numvalue.modeling.parts.embedding import Encoded, PlaceEmbedding, ValueEmbedding
+from numvalue.modeling.parts.heads import RegisteredHead
+from numvalue.modeling.parts.projection import Projected, Projection
+from numvalue.modeling.place_attention import bias
+from numvalue.modeling.place_attention.attention import PlaceAttention
+from numvalue.modeling.workarounds import CACHE, around_backbone, eager
 from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import find_numbers, parse_numeral
 
-Terms = dict[str, Tensor]  # the parts of the loss by name, each a sum that is divided by the count of labels
+
+@eager
+def needs_second_pass(config: NumValueConfig, layout: Layout, training_with_labels: bool) -> bool:
+    """Whether pass one has seen something of an emitted number, its value or its length, that logits must not show."""
+    if not config.num_token:
+        return False
+    if not config.projection and not config.predicts_lengths:
+        return False  # it has seen neither
+    if not config.projection and training_with_labels:
+        return False  # it has seen true lengths, so `forward` returns the loss and no logits
+    # Under FSDP each pass gathers weights, so all processes must make as many, whatever their rows hold.
+    return layout.any_emitted or torch.distributed.is_initialized()
 
 
 class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
@@ -125,6 +135,9 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         logits_to_keep: int | Tensor = 0,
         num_items_in_batch: Tensor | int | None = None,
         return_dict: bool | None = None,
+        readable: Tensor | None = None,
+        select: Select | None = None,
+        decoding_step: Step | None = None,
         **kwargs: Any,
     ) -> Any:
         """Logits where given numbers have f(x) and emitted ones proj(h), and with `labels` the loss.
@@ -138,74 +151,83 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
             digit_weights: (B, T), for each label, its weight in the digit losses. 0 takes it out of them.
             loss_only: return no logits, and compute none at a position that predicts no label.
             output_number_states: also return f(x) and proj(h) at each `<num>`.
+            readable, select, decoding_step: for numvalue's own use. The tokens (B, T) in which numbers are looked for;
+                a function that picks the states that get logits; and the step that `generate()` has prepared.
 
         Returns:
             A `NumValueOutput`. Its `loss` is the weighted sum of `loss_terms` in training mode, and
             `loss_terms["proj"]` in eval mode. In training mode without `labels`, the logits refuse `backward()`.
         """
-        cache, step = past_key_values if cache is None else cache, kwargs.pop("decoding_step", None)
-        readable, select = kwargs.pop("readable", None), kwargs.pop("select", None)  # like the step, only we pass these
+        config, backbone, step = self.config, self.backbone, decoding_step
+        cache = past_key_values if cache is None else cache
         use_cache = False if use_cache is None and cache is None and labels is not None else use_cache
-        inputs, firsts = {**kwargs, CACHE: cache, "use_cache": use_cache}, None
+        arguments, document_starts = {**kwargs, CACHE: cache, "use_cache": use_cache}, None
         guards.prepare_adapter(self, labels)
         if input_ids is None or kwargs.get("inputs_embeds") is not None:
             raise NumValueError("A numvalue model reads values from token ids. Pass input_ids, not inputs_embeds.")
-        if step is None:  # generate() brings a step, and has checked its inputs
+        if step is None:  # generate() has checked its inputs
             guards.check_text(input_ids, attention_mask, kwargs, labels=labels, given_mask=given_mask)
             guards.check_loss(labels, logits_to_keep, num_items_in_batch, loss_only or digit_weights is not None)
-            if packed := packing.read(self, input_ids, attention_mask, position_ids, inputs):
-                firsts, position_ids, inputs = packed
-            if state := recall(cache, wants_whole_text=labels is not None or output_number_states):  # a filled one
+            if packed := packing.read(self, input_ids, attention_mask, position_ids, arguments):
+                document_starts, position_ids, arguments = packed
+            if state := load_decoding_state(cache, wants_whole_text=labels is not None or output_number_states):
                 step = self.advance(state, input_ids, attention_mask, given_mask)
-        if step is not None:  # decoding takes one pass: h is known from the step before
-            return step.run(self.backbone, attention_mask, position_ids, logits_to_keep, inputs).as_asked(return_dict)
+        if step is not None:  # in generate(), or after a filled cache: one pass, since the step before has left h
+            return step.run(backbone, attention_mask, position_ids, logits_to_keep, arguments).as_asked(return_dict)
 
         # Read where the numbers are and which are given, and compute f(x) for each.
-        layout = Layout.read(self, input_ids, attention_mask, position_ids, labels, given_mask, readable, firsts)
+        text = input_ids, attention_mask, position_ids
+        layout = Layout.read(self, *text, labels, given_mask, readable, document_starts)
         encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback, layout.given)
-        targets = None if labels is None else self._targets(labels, layout, digit_weights, num_items_in_batch)
-        passes = Passes(self.backbone, layout, targets, loss_only, select or keeping(logits_to_keep), inputs)
+        training_with_labels = backbone.training and labels is not None
+        two_passes = needs_second_pass(config, layout, training_with_labels)
+        hides_logits = training_with_labels and config.predicts_lengths and not config.projection
 
-        # Pass one has f(x) at every number. If one is emitted, these logits have seen it, and serve only L_emb.
-        constant = None if self.config.projection else self._constant(layout)
-        feed = build_feed(self, layout, encoded, stand_in=constant, short=passes.shortening(self._takes_cache))
-        first = last = run_backbone(self.backbone, passes.first(feed))
-        terms = self._first_terms(first, targets, passes.needs_second and self.config.projection)
+        # With only a loss to return, logits are built at the labels alone.
+        targets, needed, select = None, None, select or keeping(logits_to_keep)
+        if labels is not None:
+            targets = loss_terms.targets_of(self, labels, layout, digit_weights, num_items_in_batch)
+            if loss_only := loss_only or hides_logits:
+                needed, select = targets.counted, targets.select
+        inputs = build_inputs(self, layout, encoded, self._constant(layout), self._dropped(layout, needed, arguments))
+        wanted = Request(inputs, select, arguments)
 
-        # Each head reads h, the state before a <num>. h has seen the values of the earlier numbers only.
-        predictions, head_terms = self._run_heads(first.states, feed.marks, layout, encoded, targets)
+        # Pass one. Before a second pass its logits serve only L_emb, and without the projection nothing.
+        plan = SecondPassPlan(backbone, layout, wanted, needed) if two_passes else None
+        emb = two_passes and config.projection
+        request = plan.first(targets.select if emb and targets is not None else no_logits) if plan else wanted
+        first = last = run_backbone(backbone, request)
+        terms = {} if targets is None else loss_terms.of_first_pass(self, first, targets, emb=emb)
 
-        # Pass two has proj(h) in place of f(x) at the emitted numbers. With none emitted, pass one stands for it.
-        if passes.needs_second:
-            feed = build_feed(self, layout, encoded, stand_in=predictions["projection"], short=feed.short)
-            last = run_backbone(self.backbone, passes.second(feed, first))
-        self.last_second_pass = passes.report
-
-        # Return the last pass's logits, and with labels the sum of the terms.
-        output = passes.output(last) | _about_numbers(layout, encoded, predictions, output_number_states)
-        remember(output.get(CACHE), feed, last.states, guessed=labels is None and given_mask is None and layout.emits)
+        # The projection and the heads read h, which has seen the values of the earlier numbers only.
+        predicted = self._run_heads(layout, first.states, inputs.history)
         if targets is not None:
-            terms = self._last_terms(last, targets, passes.loss_only, terms | head_terms)
-            output |= {"loss": self._loss(terms, targets), "loss_terms": terms}
+            terms |= loss_terms.of_heads(self, predicted, layout, encoded, targets)
+
+        # Pass two has proj(h) and the predicted length at each emitted number. The plan only makes it cheaper.
+        if plan:
+            inputs = build_inputs(self, layout, encoded, predicted["projection"], inputs.dropped)
+            last = run_backbone(backbone, plan.second(inputs, first))
+        self.last_second_pass = report = plan.report if plan else _no_second_pass(layout)
+
+        # A cache that only served the shared prefix is not returned.
+        output = (
+            {"logits": last.output["logits"]} if hides_logits or report.kind == "shared_prefix" else {**last.output}
+        )
+        output |= _about_numbers(layout, encoded, predicted, output_number_states)
+        guessed = labels is None and given_mask is None and layout.any_emitted
+        save_decoding_state(output.get(CACHE), inputs, last.states, guessed)
+        if targets is not None:
+            terms = loss_terms.of_last_pass(self, last, targets, terms, selected=loss_only)
+            output |= {"loss": loss_terms.total(self, terms, targets), "loss_terms": terms}
         elif self.training and layout.values and output["logits"].requires_grad:
             output["logits"].register_hook(guards.refuse_backward)
-        return NumValueOutput.of(output).as_asked(return_dict)
-
-    @eager
-    def _targets(self, labels: Tensor, layout: Layout, weights: Tensor | None, total: Any) -> Targets:
-        """Digits that follow no `<num>`, as in a name or a label, are no number, and get no digit loss."""
-        on_host, firsts = layout.host.labels, layout.host.firsts
-        if on_host is not None and firsts is not None:
-            on_host = np.where(firsts, IGNORE, on_host)
-        targets = Targets(labels, shift=True, weights=weights, total=total, on_host=on_host)
-        if self.config.num_token and self.objective.choices:
-            targets.narrow(layout.host.in_numbers)
-        return targets
+        return NumValueOutput.of(output | {"logits": None} if loss_only else output).as_asked(return_dict)
 
     @eager
     def _constant(self, layout: Layout) -> Projected | None:
-        """With `projection=False`, an emitted `<num>` needs no h: it has one learned vector, and its true length."""
-        if not self.config.num_token:
+        """With `projection=False`, what an emitted `<num>` has in pass one: the learned vector, and its true length."""
+        if self.config.projection or not self.config.num_token:
             return None
         untrained = layout.host.labelled.any() and not layout.host.given.any()
         if self.training and untrained and self.config.encoder != "constant":
@@ -213,66 +235,27 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         return Projected(self.num_projection(torch.zeros(1, self.config.state_size)).vectors)
 
     @eager
-    def _first_terms(self, first: Pass, targets: Targets | None, before_second: bool) -> Terms:
-        """L_emb, unless it is the same as L_proj, and a mixture of experts' own loss."""
-        terms = {}
-        if targets is not None and before_second:
-            objective = self.bound_objective()
-            batch = objective.read(first.output["logits"], targets, cross_entropy=True, selected=True)  # at labels
-            terms["emb"] = objective.cross_entropy(batch)
-        if targets is not None and (router := router_loss(self.backbone, first.output, targets)) is not None:
-            terms["router"] = router
-        return terms
+    def _dropped(self, layout: Layout, needed: np.ndarray | None, arguments: dict[str, Any]) -> DroppedDigits | None:
+        """With `given_digits=False`. What follows a row's last `needed` position is then not run either."""
+        caches = asks_for_cache(arguments)
+        until = None if needed is None or caches else (needed * np.arange(needed.shape[1])).max(1)
+        dropped: DroppedDigits | None = DroppedDigits.given(layout, cached=caches and self._takes_cache, until=until)
+        return dropped
 
     @eager
-    def _run_heads(
-        self, states: Tensor, marks: Tensor | None, layout: Layout, encoded: Encoded, targets: Targets | None
-    ) -> tuple[dict[str, Any], Terms]:
-        """Each head's prediction, by name. With labels also their terms, among which is the projection's L_rec."""
+    def _run_heads(self, layout: Layout, states: Tensor, history: History) -> dict[str, Any]:
+        """What the projection and each head predict for each number, by name."""
         if not self.config.num_token:
-            return {}, {}
-        predictions, terms, before = {}, {}, layout.before_each(states)
-        for name in ["projection", *sorted(self.config.heads)]:
-            head = getattr(self, f"num_{name}")
-            predictions[name] = head(before, layout.before_each(marks)) if name == "projection" else head(before)
-            if targets is not None:
-                sums = head.losses(predictions[name], layout, encoded)
-                terms.update({term: targets.share(total) for term, total in sums.items()})
-        return predictions, terms
-
-    @eager
-    def _last_terms(self, last: Pass, targets: Targets, loss_only: bool, earlier: Terms) -> Terms:
-        """L_proj and the digit losses, from the last pass, with the `earlier` terms. In one pass L_emb is L_proj."""
-        objective = self.bound_objective()
-        batch = objective.read(last.output["logits"], targets, cross_entropy=True, selected=loss_only)
-        proj = objective.cross_entropy(batch)
-        own = {"emb": proj, "proj": proj, "rec": earlier["rec"]} if "rec" in earlier else {"proj": proj}
-        return own | objective.added(batch) | earlier
-
-    @eager
-    def _loss(self, terms: Terms, targets: Targets) -> Tensor:
-        """In eval mode L_proj alone: the cross-entropy of the returned logits, which no answer has leaked into."""
-        if not self.training:
-            loss = terms["proj"].clone()
-            if loss.requires_grad and len(terms) > 1:
-                loss.register_hook(guards.warn_backward)
-            return loss
-        weights = {"emb": self.config.emb_weight, "proj": self.config.proj_weight, "rec": self.config.rec_weight}
-        weights |= {"router": 1, "length": 1}
-        weights |= {name: getattr(self, f"num_{name}").loss_weight for name in self.config.heads}
-        digit_losses = self.objective.weigh(terms, terms["proj"], targets)
-        return sum((weight * terms[name] for name, weight in weights.items() if name in terms), digit_losses)
+            return {}
+        heads = {name: getattr(self, f"num_{name}") for name in sorted(self.config.heads)}
+        projected = project(self, layout, states, history)
+        return {"projection": projected} | {name: head(layout.before_each(states)) for name, head in heads.items()}
 
     def bound_objective(self) -> Composite:
         """`objective` learns the tokens from `spellings`, which a checkpoint fills only after the model is built."""
         if self.objective.vocabulary is None:
             self.objective.bind(Vocabulary(spelled_texts(self.spellings)))
         return self.objective
-
-    @cached_property
-    def reader(self) -> Reader:
-        """What marks the tokens for place attention. Like `objective`, it must wait for `spellings`."""
-        return Reader(self.spellings)
 
     def parts(self) -> dict[str, nn.Module]:
         """The encoder and the heads, by attribute: what an adapter must train in full, and keep in float32."""
@@ -346,12 +329,18 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 @eager
-def _about_numbers(layout: Layout, encoded: Encoded, predictions: dict[str, Any], states: bool) -> dict[str, Any]:
+def _no_second_pass(layout: Layout) -> SecondPass:
+    lacking = "there is no projection" if layout.config.num_token else "there is no <num>"
+    return SecondPass("none", 0, lacking if layout.any_emitted else "no number is emitted")
+
+
+@eager
+def _about_numbers(layout: Layout, encoded: Encoded, predicted: dict[str, Any], states: bool) -> dict[str, Any]:
     """The fields that `NumValueOutput` adds for the numbers."""
-    about: dict[str, Any] = {"head_predictions": {name: predictions[name] for name in layout.config.heads} or None}
+    about: dict[str, Any] = {"head_predictions": {name: predicted[name] for name in layout.config.heads} or None}
     if encoded.fallback_count:
         about["fallback_count"] = layout.ids.new_tensor(encoded.fallback_count)
     if states:
-        vectors = (encoded.vectors, predictions["projection"].vectors.to(encoded.vectors)) if predictions else ()
+        vectors = (encoded.vectors, predicted["projection"].vectors.to(encoded.vectors)) if predicted else ()
         about["number_states"] = NumberStates(torch.stack([layout.rows, layout.starts], 1), layout.given, *vectors)
     return about

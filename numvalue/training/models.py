@@ -18,9 +18,10 @@ from numvalue.baselines.table import refuse_rival
 from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.loading import load
 from numvalue.lora.config import import_peft, lora_config
-from numvalue.modeling.backbone import probing
-from numvalue.modeling.configuration import OPTIONS, NumValueConfig
-from numvalue.modeling.start import place_attention_obstacle
+from numvalue.modeling.backbone.run import probing
+from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.options import OPTIONS
+from numvalue.modeling.place_attention.support import place_attention_obstacle
 from numvalue.pretrained import load_config, load_model, load_tokenizer, refuse_adapter
 from numvalue.tokenization.digits import split_digits
 from numvalue.tokenization.spelling import SINGLE_DIGIT, token_bytes

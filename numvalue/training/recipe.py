@@ -26,7 +26,7 @@ from numvalue.data.nupa.generator import MAX_LENGTH, stream
 from numvalue.errors import suggest
 from numvalue.losses.base import plain
 from numvalue.losses.composite import Composite
-from numvalue.modeling.configuration import OPTIONS
+from numvalue.modeling.options import OPTIONS
 
 FORMAT_VERSION = 2
 

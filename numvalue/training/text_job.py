@@ -21,7 +21,7 @@ from numvalue.folders import read_json, write_json, writing
 from numvalue.inference.complete import Questions
 from numvalue.inference.documents import Block, pack, tokenized
 from numvalue.inference.rows import check_limits, context_length, padding_id
-from numvalue.modeling import packing
+from numvalue.modeling.backbone import packing
 from numvalue.training.arguments import TEXT_METRICS, best_metric
 from numvalue.training.checkpoints import Checkpoint, Interrupts
 from numvalue.training.models import Pair, build_model

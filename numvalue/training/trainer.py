@@ -24,14 +24,14 @@ from numvalue.inference.complete import Questions
 from numvalue.losses.modules import Combined
 from numvalue.losses.targets import IGNORE, Targets
 from numvalue.losses.trainer import TrainerLoss
-from numvalue.modeling import packing
-from numvalue.modeling.backbone import Request, router_loss, run_backbone
-from numvalue.modeling.feed import Feed
-from numvalue.modeling.warmup import warm_up
+from numvalue.modeling.backbone import packing
+from numvalue.modeling.backbone.inputs import BackboneInputs
+from numvalue.modeling.backbone.run import Request, router_loss, run_backbone
+from numvalue.modeling.new_parts_only import warm_up
 from numvalue.training import checkpoints
 from numvalue.training.arguments import compiles_blocks
-from numvalue.training.blocks import CompiledBlocks
 from numvalue.training.checkpoints import Interrupts
+from numvalue.training.compiled_blocks import CompiledBlocks
 from numvalue.training.data import Batches, loader_options
 from numvalue.training.fsdp import WholeCopy
 from numvalue.training.logs import Terms, check_finite
@@ -74,7 +74,7 @@ class _PlainLoss:
 
     def __call__(self, model: Any, wrapped: Any, batch: dict[str, Tensor], total: Tensor | None) -> Mapping[str, Any]:
         targets = Targets(batch["labels"], shift=True, total=total)
-        feed = Feed(batch["input_ids"], batch.get("attention_mask"), batch.get("position_ids"))
+        feed = BackboneInputs(batch["input_ids"], batch.get("attention_mask"), batch.get("position_ids"))
         request = Request(feed, targets.select)
         if packed := packing.read(model, *feed[:3], dict(request.inputs)):
             request = request._replace(inputs=packed.inputs)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
 import numvalue
-from numvalue.modeling import packing
+from numvalue.modeling.backbone import packing
 
 ATTENTION = """llama qwen2 qwen3 gpt2 gpt_neo gpt_neox gptj gpt_bigcode codegen opt opt:narrow gemma gemma2 gemma3_text
 gemma3n_text gemma4_text phi phi3 mistral falcon bloom mpt granite cohere cohere2 olmo olmo2 olmo3 stablelm starcoder2

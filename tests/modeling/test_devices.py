@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import numvalue
 from numvalue.data import nupa
 from numvalue.losses.vocabulary import Choice, Vocabulary
-from numvalue.modeling.values import NumberDigits
+from numvalue.modeling.numbers.digits import NumberDigits
 from numvalue.numerals import parse_numeral
 
 PAIRS = [("it is 1234 and 12 + 7 =", " 19"), ("it is 3.5 and 4 =", " 7.5")]
@@ -117,7 +117,7 @@ def test_a_backbone_on_the_cpu_is_probed_without_flash_attention(make_model, mak
     backbone = make_backbone()
     backbone.config._attn_implementation = "flash_attention_2"
 
-    numvalue.modeling.start.make_room(backbone, 5, [6])
+    numvalue.modeling.prepare_backbone.add_num_token(backbone, 5, [6])
 
     assert backbone.config._attn_implementation == "flash_attention_2"
 

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 from transformers import DynamicCache, TextIteratorStreamer, pipeline
 
 from numvalue import NumValueError
-from numvalue.modeling.compat import CACHE
-from numvalue.modeling.places import PLACES
+from numvalue.modeling.numbers.place_values import PLACES
+from numvalue.modeling.workarounds import CACHE
 
 PROMPTS = ["12.5 + 7 =", "3", "it is -345 and 4e2 and", "no numbers", "5 =<num>", "<num>"]
 FULL = {"max_new_tokens": 10, "return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}
@@ -51,7 +51,7 @@ def plain_greedy(model, tokenizer, ids, steps):
         emitted = model.num_projection(out.hidden_states[-1][:, -1])
         following = emitted.vectors if token == num else model.get_input_embeddings()(token)
         if token == num and model.config.emitted_places:
-            left = int(emitted.length_logits.argmax()) + 1
+            left = int(emitted.digit_logits.argmax()) + 1
         elif left is not None and tokenizer.decode(token).isdigit():
             left = max(left - 1, 0)
             following = following + model.num_encoder.places.weight[left]

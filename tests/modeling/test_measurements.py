@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 import numvalue
 from numvalue import NumValueError
-from numvalue.modeling.compat import CACHE
-from numvalue.modeling.values import NumberDigits
+from numvalue.modeling.numbers.digits import NumberDigits
+from numvalue.modeling.workarounds import CACHE
 from numvalue.numerals import parse_numeral
 from numvalue.training.models import build_model
 from numvalue.training.recipe_files import load_recipe

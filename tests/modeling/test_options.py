@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import numvalue
-from numvalue.modeling.configuration import OPTIONS
+from numvalue.modeling.options import OPTIONS
 from numvalue.modeling.wrapper import WrapperConfig
 from numvalue.training.recipe import Method
 

@@ -8,21 +8,32 @@ from torch.testing import assert_close
 
 import numvalue
 from numvalue import NumValueError
-from numvalue.modeling.bias import GAIN
-from numvalue.modeling.layout import Layout
-from numvalue.modeling.marks import EXPONENT, FRACTION, OPENING, SCALE, WHOLE, WORD, Marks, Reader
-from numvalue.modeling.tops import Tops
-from numvalue.modeling.values import spelling_table
+from numvalue.modeling.backbone.inputs import BackboneInputs
+from numvalue.modeling.numbers.digits import spelling_table
+from numvalue.modeling.numbers.layout import Layout
+from numvalue.modeling.place_attention.bias import GAIN
+from numvalue.modeling.place_attention.digit_roles import (
+    EXPONENT,
+    FRACTION,
+    OPENING,
+    ROLES,
+    SCALE,
+    WHOLE,
+    WORD,
+    DigitRoles,
+    RoleReader,
+)
+from numvalue.modeling.place_attention.length import Lengths
 
 FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 
 
-def marks_of(tokens, top):
+def roles_of(tokens, length):
     """`#` is `<num>`, and `|` any word."""
     spellings = sorted(set(tokens))
     ids = torch.tensor([[spellings.index(token) for token in tokens]])
-    reader = Reader(spelling_table([each.encode() for each in spellings]))
-    return Marks.of(reader.read(ids, None, torch.full_like(ids, top), None)[0])
+    reader = RoleReader(spelling_table([each.encode() for each in spellings]))
+    return DigitRoles.of(reader.read(BackboneInputs(ids), torch.full_like(ids, length), None)[0])
 
 
 def seen_by_backbone(model, **inputs):
@@ -36,7 +47,7 @@ def seen_by_backbone(model, **inputs):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "top", "parts", "places"),
+    ("tokens", "length", "parts", "places"),
     [
         ("#/ 3/0/./2/|", 2, [OPENING, WHOLE, WHOLE, FRACTION, FRACTION, WORD], [2, 1, 0, 0, -1, 2]),
         ("#/ −/1/,/234/.5", 4, [OPENING, OPENING, WHOLE, WHOLE, WHOLE, FRACTION], [4, 4, 3, 3, 0, -1]),
@@ -50,10 +61,10 @@ def seen_by_backbone(model, **inputs):
         ("|/3", 1, [WORD, WORD], [0, 0]),
     ],
 )
-def test_digits_count_down_from_the_top(tokens, top, parts, places):
-    marks = marks_of(tokens.split("/"), top)
+def test_digits_count_down_from_the_length(tokens, length, parts, places):
+    roles = roles_of(tokens.split("/"), length)
 
-    assert (marks.part.tolist(), marks.place.tolist()) == (parts, places)
+    assert (roles.part.tolist(), roles.place.tolist()) == (parts, places)
 
 
 @settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -63,13 +74,13 @@ def test_the_digits_at_their_places_add_up_to_the_value(make_model, tokenizer, n
     ids = torch.tensor([tokenizer.encode(f"it is {number} and")])
     layout = Layout.read(model, ids)
 
-    marks = Marks.of(model.reader.read(ids, None, layout.spread(layout.tops), None)[0])
+    roles = DigitRoles.of(RoleReader(model.spellings).read(BackboneInputs(ids), layout.spread(layout.lengths), None)[0])
 
     texts = [tokenizer.decode(token).strip() for token in ids[0]]
-    digits = zip(texts, marks.place.tolist(), marks.is_digit, strict=True)
+    digits = zip(texts, roles.place.tolist(), roles.is_digit, strict=True)
     total = math.fsum(int(text) * 10.0**place for text, place, counts in digits if counts and text.isdigit())
     assert total == pytest.approx(abs(float(number.replace(",", ""))), rel=1e-12, abs=0)
-    assert (marks.part != WORD).nonzero()[:, 0].tolist() == list(range(layout.starts, layout.ends))
+    assert (roles.part != WORD).nonzero()[:, 0].tolist() == list(range(layout.starts, layout.ends))
 
 
 def test_a_number_takes_one_position(make_model, tokenizer):
@@ -124,9 +135,11 @@ def test_how_an_emitted_number_goes_on_changes_no_logit(make_model, tokenizer, a
         assert_close(other, first, atol=1e-5, rtol=1e-5)
 
 
-def test_training_feeds_the_true_top_and_returns_only_the_loss(make_model, encode):
+def test_training_feeds_the_true_length_and_returns_only_the_loss(make_model, encode):
     model, batch, fed = make_model(place_attention=True, projection=False), encode(("12 + 7 =", " 1.9e40")), []
-    model.num_attention.register_forward_pre_hook(lambda _, args: fed.append(int(Marks.of(args[0]).recent[0, -1, 0])))
+    model.num_attention.register_forward_hook(
+        lambda _, args, placed: fed.append(int(DigitRoles.of(placed[1][ROLES]).recent[0, -1, 0]))
+    )
 
     output = model.train()(**batch, output_hidden_states=True, use_cache=True)
     assert (fed, list(output), list(output.loss_terms)) == ([41], ["loss", "loss_terms"], ["proj", "length"])
@@ -135,11 +148,11 @@ def test_training_feeds_the_true_top_and_returns_only_the_loss(make_model, encod
     assert fed[1] == 41 and fed[2] != 41
 
 
-def test_a_top_has_the_summed_probability_of_its_candidates():
-    tops = Tops(torch.tensor([[3, 5, 5]] * 2), torch.tensor([[0.4, 0.35, 0.25]] * 2).log())
+def test_a_length_has_the_summed_probability_of_its_candidates():
+    lengths = Lengths(torch.tensor([[3, 5, 5]] * 2), torch.tensor([[0.4, 0.35, 0.25]] * 2).log())
 
-    assert tops.likeliest().tolist() == [5, 5]
-    assert_close(tops.loss(torch.tensor([5, 9])), torch.tensor([-math.log(0.6), 0]))
+    assert lengths.likeliest().tolist() == [5, 5]
+    assert_close(lengths.loss(torch.tensor([5, 9])), torch.tensor([-math.log(0.6), 0]))
 
 
 @pytest.mark.parametrize("relative", [True, False])

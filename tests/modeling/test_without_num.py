@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import numvalue
 from numvalue import NumValueError
-from numvalue.modeling.places import PLACES
+from numvalue.modeling.numbers.place_values import PLACES
 from numvalue.training.recipe import Method
 from numvalue.training.recipe_files import load_recipe
 from numvalue.training.trainer import build_batch_loss

@@ -22,6 +22,7 @@ NOT_BUILT_BY_USERS = [
     "NumberDistribution",
     "Term",
 ]
+NOT_FOR_USERS = ["self", "readable", "select", "decoding_step"]
 WITH_OPTIONS = ["quantile", "mixture"]
 MEMBERS = {
     "Batch": "digits",
@@ -43,7 +44,7 @@ def signature(name, function):
     yield name
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         kind = f"argument {place}" if each.kind is each.POSITIONAL_OR_KEYWORD else each.kind.description
-        if each.name != "self" and each.kind is not each.VAR_POSITIONAL:
+        if each.name not in NOT_FOR_USERS and each.kind is not each.VAR_POSITIONAL:
             yield f"{name}: {each.name}, {kind}" + ("" if each.default is each.empty else f" = {each.default!r}")
 
 
@@ -84,8 +85,8 @@ def surface():
     from numvalue.baselines.table import RIVALS
     from numvalue.cli import app
     from numvalue.losses.base import TERMS
-    from numvalue.modeling.encoders import _ENCODERS
-    from numvalue.modeling.heads import _HEADS
+    from numvalue.modeling.parts.encoders import _ENCODERS
+    from numvalue.modeling.parts.heads import _HEADS
     from numvalue.studies.study import Study
     from numvalue.training.recipe import Recipe
 

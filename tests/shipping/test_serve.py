@@ -17,7 +17,7 @@ from numvalue.shipping import server  # noqa: E402
 
 PLUGIN = """
 import numvalue
-from numvalue.modeling.encoders import _ENCODERS
+from numvalue.modeling.parts.encoders import _ENCODERS
 
 numvalue.register_encoder("served")(type("Served", (_ENCODERS["gru"],), {}))
 """

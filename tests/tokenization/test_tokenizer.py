@@ -20,8 +20,8 @@ from transformers import (
 
 import numvalue
 from numvalue import NumValueConfig, NumValueError, build_tokenizer, find_numbers
-from numvalue.modeling.layout import Layout
-from numvalue.modeling.values import spelling_table
+from numvalue.modeling.numbers.digits import spelling_table
+from numvalue.modeling.numbers.layout import Layout
 from numvalue.numerals import parse_numeral
 from numvalue.tokenization.rule import without_rule
 from numvalue.tokenization.spelling import reader_spellings

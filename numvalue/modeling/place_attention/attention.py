@@ -1,4 +1,4 @@
-"""Place attention: digits attend to each other by their difference in place, which is the same at any length.
+"""Place attention's weights, and how they become the backbone's positions and bias.
 
 With d the place of a key that is a digit, less the query's place, each head has a learned bias for each d near 0.
 What it does with the digits further away makes three kinds of head:
@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from numvalue.modeling.bias import GAIN, KEYWORD, Bias
-from numvalue.modeling.compat import eager
+from numvalue.modeling.backbone.inputs import BackboneInputs, History
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.marks import OPENING, SCALE, Marks
+from numvalue.modeling.place_attention.bias import GAIN, KEYWORD, Bias, check_implementation
+from numvalue.modeling.place_attention.digit_roles import OPENING, ROLES, SCALE, DigitRoles, RoleReader
+from numvalue.modeling.workarounds import eager
 
 Options = dict[str, Any]  # those of `PlaceOptions`
 #: A key's buckets: a word, part of an exponent, a digit far below or far above, and then each near d, upwards.
@@ -29,35 +30,34 @@ _PLACES, _INDICES = 2, 7  # the greatest place and index that have a vector of t
 _EXPONENT_ROW = 2 * _PLACES + 1  # of `vectors`: after those of the places, and before those of the indices
 
 
-class Placed(NamedTuple):
-    """What a pass needs of place attention."""
+class PlacedAttention(NamedTuple):
+    """The `adjust` of `BackboneInputs`: from the tokens' roles to the backbone's positions and bias."""
 
-    marks: Tensor  #: packed, of the tokens in the cache and then of the pass's own
     options: Options
     tables: Tensor | None  #: those of `Bias`
-    firsts: Tensor | None = None  #: in packed rows, (B, T) bool: where a document begins
 
-    def arguments(self, ids: Tensor, mask: Any, positions: Tensor | None) -> dict[str, Any]:
-        """The backbone's arguments that it changes."""
-        marks, count = Marks.of(self.marks), ids.shape[1]
-        if mask is None:  # without one, transformers takes a repeated position for the start of a packed text
-            mask = torch.ones_like(marks.part)
+    def __call__(self, inputs: BackboneInputs, backbone: Any) -> dict[str, Any]:
+        check_implementation(backbone)
+        roles, count = DigitRoles.of(inputs.history[ROLES]), inputs.ids.shape[1]
+        # Without a mask, transformers takes a repeated position for the start of a packed text.
+        mask, positions = torch.ones_like(roles.part) if inputs.mask is None else inputs.mask, inputs.positions
         if positions is None:  # from each row's first real token
             positions = (mask.long().cummax(1).values.cumsum(1)[:, -count:] - 1).clamp(min=0)
         if self.options["shared_position"]:
-            positions = positions - marks.merged[:, -count:]
-        bias = {} if self.tables is None else {KEYWORD: self._bias(self.tables, marks, count)}
+            positions = positions - roles.merged[:, -count:]
+        bias = {} if self.tables is None else {KEYWORD: self._bias(self.tables, roles, count, inputs.document_starts)}
         return {"attention_mask": mask, "position_ids": positions, **bias}
 
-    def _bias(self, tables: Tensor, marks: Marks, count: int) -> Bias:
+    def _bias(self, tables: Tensor, roles: DigitRoles, count: int, document_starts: Tensor | None) -> Bias:
         _, heads, _, size = tables.shape
         local, wide, left = _head_counts(self.options, heads)
-        by_place, from_left = _buckets(torch.stack([marks.place, -marks.rank]), marks, count, self.options)
+        by_place, from_left = _buckets(torch.stack([roles.place, -roles.rank]), roles, count, self.options)
         apart = None
-        if self.firsts is not None:
-            documents = self.firsts.to(by_place.device).cumsum(1)[:, None]
+        if document_starts is not None:
+            documents = document_starts.to(by_place.device).cumsum(1)[:, None]
             apart = documents[..., None] != documents[:, :, None]
             by_place = by_place.masked_fill(apart, _NO_BIAS)
+        # Far digits are hidden. A global head instead gets -log(their count), so that together they weigh as one.
         far = torch.arange(_BELOW, _NEAR, device=by_place.device)[:, None, None]
         seen = (by_place == far).tril_(by_place.shape[3] - count).sum(3)  # (B, 2, Q)
         offsets = torch.zeros(len(seen), heads, count, size, device=seen.device)
@@ -79,13 +79,13 @@ def _head_counts(options: Options, heads: int) -> tuple[int, int, int]:
     return heads - wide - left, wide, left
 
 
-def _buckets(places: Tensor, marks: Marks, count: int, options: Options) -> Tensor:
+def _buckets(places: Tensor, roles: DigitRoles, count: int, options: Options) -> Tensor:
     """(G, B, 1, Q, K) for the last `count` tokens as queries, from G ways (G, B, K) of counting places."""
     below, above = options["below"], options["above"]
     table = places.new_tensor([_BELOW, *range(_NEAR, _NEAR + below + above + 1), _ABOVE])
     d = (places[:, :, None] - places[:, :, -count:, None]).clamp_(-below - 1, above + 1).add_(below + 1)
-    others = torch.where(marks.part >= SCALE, _OF_EXPONENT, _NO_BIAS)
-    return table[d].where(marks.is_digit[:, None], others[:, None])[:, :, None]
+    others = torch.where(roles.part >= SCALE, _OF_EXPONENT, _NO_BIAS)
+    return table[d].where(roles.is_digit[:, None], others[:, None])[:, :, None]
 
 
 def _peaked(options: Options, layers: int, heads: int) -> Tensor:
@@ -103,6 +103,10 @@ def _peaked(options: Options, layers: int, heads: int) -> Tensor:
     return tables
 
 
+#: Vectors (B, T, E) to add to the embeddings, the roles of all tokens so far, and what turns those into attention.
+Placed = tuple[Tensor, History, PlacedAttention]
+
+
 class PlaceAttention(nn.Module):
     """Its weights: the biases, and vectors that tell a digit how near it is to the point and to its number's start."""
 
@@ -113,14 +117,17 @@ class PlaceAttention(nn.Module):
         self.tables = nn.Parameter(tables.contiguous() / GAIN) if self.options["bias"] else None
         self.vectors = nn.Embedding(_EXPONENT_ROW + 1 + _INDICES + 1, config.embedding_size)
         nn.init.normal_(self.vectors.weight, std=config.embedding_rms / 2)
+        self._reader: RoleReader | None = None  # it must wait for `spellings`, which a checkpoint fills last
 
     @eager
-    def forward(self, packed: Tensor, count: int) -> tuple[Placed, Tensor]:
-        """From the marks so far: what the pass over the last `count` tokens needs, and their vectors (B, count, E)."""
-        marks = Marks.of(packed[:, -count:].to(self.vectors.weight.device))
-        place = (marks.place.clamp(-_PLACES, _PLACES) + _PLACES).where(marks.is_digit, _EXPONENT_ROW)
-        index = marks.rank.clamp(max=_INDICES) + _EXPONENT_ROW + 1
-        added = self.vectors(torch.stack([place, index])).sum(0) * (marks.part > OPENING)[..., None]
+    def forward(self, text: BackboneInputs, lengths: Tensor | None, earlier: History, spellings: Tensor) -> Placed:
+        """For the ids of `text`, which follow the tokens of `earlier`. `lengths` (B, T) is read at each `<num>`."""
+        self._reader = self._reader or RoleReader(spellings)
+        packed = self._reader.read(text, lengths, earlier.get(ROLES))
+        roles = DigitRoles.of(packed[:, -text.ids.shape[1] :].to(self.vectors.weight.device))
+        place = (roles.place.clamp(-_PLACES, _PLACES) + _PLACES).where(roles.is_digit, _EXPONENT_ROW)
+        index = roles.rank.clamp(max=_INDICES) + _EXPONENT_ROW + 1
+        added = self.vectors(torch.stack([place, index])).sum(0) * (roles.part > OPENING)[..., None]
         # Reentrant checkpointing goes back through this once for each layer, so it must save no tensor.
         tables = None if self.tables is None else F.pad(self.tables, (1, 0))[:, :, None]
-        return Placed(packed, self.options, tables), added
+        return added, {ROLES: packed}, PlacedAttention(self.options, tables)

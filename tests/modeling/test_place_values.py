@@ -3,8 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from numvalue import NumValueError
-from numvalue.modeling.places import PLACE_COUNT, PLACES, digit_places, place_history, place_vectors
-from numvalue.modeling.values import spelling_table
+from numvalue.modeling.numbers.digits import spelling_table
+from numvalue.modeling.numbers.place_values import PLACE_COUNT, PLACES, digit_places, place_history, place_vectors
 from numvalue.numerals import MARKED_NUMBER
 
 

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from numvalue.devices import upload
 from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.values import NumberDigits
+from numvalue.modeling.numbers.digits import NumberDigits
 
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 _COUNTS = 16  # digit counts below this each have a feature of their own

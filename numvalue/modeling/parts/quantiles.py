@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from numvalue.devices import upload
 from numvalue.errors import NumValueError
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.encoders import register_encoder
-from numvalue.modeling.values import NumberDigits, exact_bits, floats_of, from_bits
+from numvalue.modeling.numbers.digits import NumberDigits, exact_bits, floats_of, from_bits
+from numvalue.modeling.parts.encoders import register_encoder
 
 _FREQUENCIES = 16
 

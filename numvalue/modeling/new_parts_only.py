@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -24,7 +25,7 @@ def warm_up(model: nn.Module) -> Iterator[None]:
     inner = next((each for each in model.modules() if isinstance(each, NumValueForCausalLM)), None)
     if inner is None:
         raise NumValueError(f"warm_up trains the parts that attach adds, and {type(model).__name__} has none.")
-    if any(isinstance(weight, DTensor) or hasattr(weight, "_fsdp_flattened") for weight in model.parameters()):
+    if any(isinstance(each, DTensor | FullyShardedDataParallel) for each in (*model.parameters(), *model.modules())):
         raise NumValueError("warm_up cannot hold sharded weights still. Warm up before FSDP wraps the model.")
     row = inner.config.num_token_id
     head = dict(inner.get_output_embeddings().named_parameters()) if inner.config.num_token else {}

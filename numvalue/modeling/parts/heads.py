@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,73 +15,15 @@ from numvalue.devices import upload
 from numvalue.errors import NumValueError
 from numvalue.losses.base import RESERVED, TERMS
 from numvalue.losses.composite import by_name, checked_weight
-from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.embedding import Encoded, ZeroGradients, with_rms
-from numvalue.modeling.encoders import ModuleClass, Registry
-from numvalue.modeling.layout import Layout
-from numvalue.modeling.places import PLACES
-from numvalue.modeling.tops import TopPredictor, Tops
-from numvalue.modeling.values import NumberDigits, past_limits
+from numvalue.modeling.numbers.digits import NumberDigits, past_limits
+from numvalue.modeling.numbers.layout import Layout
+from numvalue.modeling.parts.embedding import ZeroGradients
+from numvalue.modeling.parts.encoders import ModuleClass, Registry
+from numvalue.modeling.workarounds import eager
 
 _HEADS = Registry("head", "forward", "loss")
 _TAKEN = ("encoder", "projection", "attention", *RESERVED)  # by our own parts and terms
-
-
-class Projected(NamedTuple):
-    """What stands in for N emitted numbers. Where a length or a top is None, the true one is fed."""
-
-    vectors: Tensor  #: (N, E) proj(h)
-    length_logits: Tensor | None = None  #: (N, PLACES) for 1, 2, ... whole digits, with `emitted_places`
-    tops: Tops | None = None  #: with `place_attention`
-
-    @property
-    def lengths(self) -> Tensor | None:
-        return None if self.length_logits is None else self.length_logits.argmax(-1) + 1
-
-
-class Projection(nn.Module):
-    """The method's own head. proj(h) is a linear map of the normalised state, at the size of f(x).
-
-    With `projection=False` it is one learned vector, and only the lengths depend on the state.
-    Like every head, it uses its weights only in `forward`, where FSDP gathers them, and sees values only in `losses`.
-    """
-
-    def __init__(self, config: NumValueConfig) -> None:
-        super().__init__()
-        self.rms, size = config.value_rms, config.embedding_size
-        self.linear = nn.Linear(config.state_size, size) if config.projection else None
-        self.vector = None if config.projection else nn.Parameter(torch.randn(size))
-        read = size if config.projection else config.state_size
-        self.length = nn.Linear(read, PLACES) if config.emitted_places else None
-        self.top = TopPredictor(config) if config.place_attention else None
-
-    @eager
-    def forward(self, states: Tensor, marks: Tensor | None = None) -> Projected:
-        """From the state (N, H) and the marks of the token before each `<num>`. Zero stands for the start of a text."""
-        states = read = with_rms(states, 1.0).to(next(self.parameters()))
-        if self.linear is None:
-            assert self.vector is not None
-            vectors = with_rms(self.vector, self.rms).expand(len(states), -1)
-        else:
-            vectors = with_rms(self.linear(states), self.rms)
-            read = vectors / self.rms
-        logits = None if self.length is None else self.length(read)
-        return Projected(vectors, logits, None if marks is None or self.top is None else self.top(states, marks))
-
-    def losses(self, projected: Projected, layout: Layout, encoded: Encoded) -> dict[str, Tensor]:
-        """Sums over the labelled numbers: the cosine distance of proj(h) from f(x), and the length's cross-entropy."""
-        (vectors, logits, tops), sums, missed = projected, {}, []
-        if layout.config.projection:
-            distances = 1 - F.cosine_similarity(vectors.float(), encoded.vectors.detach().to(vectors.device).float())
-            sums["rec"] = (distances * _taught(layout, encoded).to(vectors.device)).sum()
-        if logits is not None:
-            missed.append(F.cross_entropy(logits.float(), layout.lengths.to(logits.device) - 1, reduction="none"))
-        if tops is not None:
-            missed.append(tops.loss(layout.tops))
-        if missed:
-            sums["length"] = (torch.stack(missed) * (layout.labelled & layout.has_value).to(vectors.device)).sum()
-        return sums
 
 
 def register_head(name: str) -> Callable[[ModuleClass], ModuleClass]:
@@ -125,7 +67,7 @@ class RegisteredHead(nn.Module):
         self._check("forward", prediction, len(states), "(N, ...), with several predictions stacked")
         return (ZeroGradients.apply(prediction, *weights) if self.training else prediction)[:count]
 
-    def losses(self, prediction: Tensor, layout: Layout, encoded: Encoded) -> dict[str, Tensor]:
+    def loss(self, prediction: Tensor, layout: Layout) -> Tensor:
         """The sum over the labelled numbers, computed in float32 or finer."""
         labelled = {at: value for at in np.flatnonzero(layout.host.labelled) if (value := layout.values[at])}
         problems = past_limits(labelled.values(), layout.config)
@@ -136,7 +78,7 @@ class RegisteredHead(nn.Module):
             with torch.autocast(prediction.device.type, enabled=False):
                 losses = self.network.loss(losses, NumberDigits.of(values, prediction.device))
             self._check("loss", losses, len(values), "(N,), not a mean")
-        return {self.name: (losses.sum() + prediction[:0].sum()).float()}  # a gradient, whatever `loss` does
+        return (losses.sum() + prediction[:0].sum()).float()  # a gradient, whatever `loss` does
 
     def _check(self, method: str, result: Any, count: int, shape: str) -> None:
         leading = getattr(result, "shape", ())[: 2 if method == "loss" else 1]
@@ -146,8 +88,3 @@ class RegisteredHead(nn.Module):
                 f"The {method} of the head {self.name!r} returned {found} for N = {count} numbers. "
                 f"Return one float tensor of shape {shape}."
             )
-
-
-def _taught(layout: Layout, encoded: Encoded) -> Tensor:
-    """(N,) bool: the labelled numbers that have a value within the limits."""
-    return layout.labelled & encoded.readable.to(layout.labelled.device)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from numvalue import NumValueError
-from numvalue.modeling.compat import CACHE
+from numvalue.modeling.workarounds import CACHE
 
 ROWS = [
     ("12.5 + 7 + 100 + 100 =", " 19.5 or 3"),

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from numvalue.errors import NumValueError
 from numvalue.losses.targets import Targets
-from numvalue.modeling.bias import check_implementation
-from numvalue.modeling.compat import around_backbone, eager, repacking_layers
-from numvalue.modeling.feed import Feed
+from numvalue.modeling.backbone.inputs import BackboneInputs
+from numvalue.modeling.workarounds import CACHE, around_backbone, eager, repacking_layers
 
 Select = Callable[[Tensor], Tensor]
 
@@ -28,9 +27,14 @@ def keeping(logits_to_keep: int | Tensor) -> Select:
 class Request(NamedTuple):
     """A pass to be run."""
 
-    feed: Feed
+    inputs: BackboneInputs
     select: Select = no_logits  #: picks, from the states, those that get logits
-    inputs: Mapping[str, Any] = {"use_cache": False}  #: the backbone's other arguments. None stands for a default
+    arguments: Mapping[str, Any] = {"use_cache": False}  #: the backbone's others. None stands for a default
+
+
+@eager
+def asks_for_cache(arguments: Mapping[str, Any]) -> bool:
+    return arguments[CACHE] is not None or arguments["use_cache"] is not False
 
 
 class Pass(NamedTuple):
@@ -50,32 +54,28 @@ def run_backbone(backbone: Any, request: Request, wrapped: Any = None) -> Pass:
         output = (backbone if wrapped is None else wrapped)(**hooks.arguments, return_dict=True)
     finally:
         hooks.remove()
-    if not hooks.injected or len(hooks.states) != 1 or hooks.states[0].shape[:-1] != request.feed.ids.shape:
+    if not hooks.injected or len(hooks.states) != 1 or hooks.states[0].shape[:-1] != request.inputs.ids.shape:
         raise NumValueError(
             f"{type(backbone).__name__} did not run its input embedding and its output layer once over all "
             "tokens, so numvalue cannot place its vectors. Turn off fused output layers, or use another backbone."
         )
-    if (short := request.feed.short) is not None and output.get("hidden_states") is not None:
-        output["hidden_states"] = tuple(map(short.restore, output["hidden_states"]))
+    if (dropped := request.inputs.dropped) is not None and output.get("hidden_states") is not None:
+        output["hidden_states"] = tuple(map(dropped.restore, output["hidden_states"]))
     return Pass(output, hooks.states[0])
 
 
 class _Hooks:
     @eager
     def __init__(self, backbone: Any, request: Request) -> None:
-        self.feed, self.select, inputs = request
-        if (short := self.feed.short) is not None:
-            self.feed = self.feed.shortened(backbone)
-            if (types := inputs.get("token_type_ids")) is not None:
-                inputs = {**inputs, "token_type_ids": short.cut(types[:, -short.back.shape[1] :])}
-        self.short = short
-        text = {"input_ids": self.feed.ids, "attention_mask": self.feed.mask, "position_ids": self.feed.positions}
-        if self.feed.placed is not None:
-            check_implementation(backbone)
-            text |= self.feed.placed.arguments(*self.feed[:3])
-        self.arguments = {name: each for name, each in {**text, **inputs}.items() if each is not None}
+        inputs, self.select, others = request
+        self.inputs, self.dropped = inputs.shortened(backbone), inputs.dropped
+        if self.dropped is not None and (types := others.get("token_type_ids")) is not None:
+            others = {**others, "token_type_ids": self.dropped.cut(types[:, -inputs.ids.shape[1] :])}
+        text = dict(zip(("input_ids", "attention_mask", "position_ids"), self.inputs, strict=False))
+        adjusted = inputs.adjust(inputs, backbone) if inputs.adjust else {}
+        self.arguments = {name: each for name, each in {**text, **adjusted, **others}.items() if each is not None}
         self.thread = threading.get_ident()  # while our hooks are on, other threads' calls also run them
-        self.injected = self.feed.vectors is None
+        self.injected = self.inputs.vectors is None
         self.states: list[Tensor] = []
         self.handles = [backbone.get_output_embeddings().register_forward_pre_hook(self.capture)]
         if not self.injected:
@@ -91,14 +91,14 @@ class _Hooks:
         if threading.get_ident() != self.thread or self.injected:  # GPT-2 embeds token types with the same module
             return None
         self.injected = True
-        assert self.feed.vectors is not None
-        return inject(output, self.feed.ids, self.feed.num_token_id, self.feed.vectors)
+        assert self.inputs.vectors is not None
+        return inject(output, self.inputs.ids, self.inputs.num_token_id, self.inputs.vectors)
 
     @eager
     def capture(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
         if threading.get_ident() != self.thread:
             return None
-        self.states.append(args[0] if self.short is None else self.short.restore(args[0]))
+        self.states.append(args[0] if self.dropped is None else self.dropped.restore(args[0]))
         return (self.select(self.states[-1]), *args[1:])
 
 

@@ -11,11 +11,11 @@ from torch.nn import functional as F
 
 from numvalue.devices import upload
 from numvalue.errors import NumValueError
-from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.encoders import encoder_class
-from numvalue.modeling.places import PLACE_COUNT
-from numvalue.modeling.values import NumberDigits, past_limits
+from numvalue.modeling.numbers.digits import NumberDigits, past_limits
+from numvalue.modeling.numbers.place_values import PLACE_COUNT
+from numvalue.modeling.parts.encoders import encoder_class
+from numvalue.modeling.workarounds import eager
 from numvalue.numerals import Numeral
 
 logger = logging.getLogger(__name__)

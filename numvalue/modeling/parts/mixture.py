@@ -15,9 +15,9 @@ from torch.nn import functional as F
 
 from numvalue.devices import upload
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.embedding import with_rms
-from numvalue.modeling.heads import register_head
-from numvalue.modeling.values import NumberDigits, exact_bits, floats_of, from_bits
+from numvalue.modeling.numbers.digits import NumberDigits, exact_bits, floats_of, from_bits
+from numvalue.modeling.parts.embedding import with_rms
+from numvalue.modeling.parts.heads import register_head
 
 _LEAST_SCALE = 0.003  # or else a value that recurs, such as a cap, would drive the likelihood without end
 _BISECTIONS = 40

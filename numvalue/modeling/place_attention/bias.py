@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.compat import CACHE
+from numvalue.modeling.workarounds import CACHE
 
 KEYWORD = "numvalue_bias"
 GAIN = 10  #: the tables are stored this much smaller, so that they learn this much faster than other weights

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from numvalue.devices import upload
+from numvalue.modeling.numbers.layout import Layout
+from numvalue.modeling.workarounds import eager
 
 
-class Shortening(NamedTuple):
+class DroppedDigits(NamedTuple):
     """From the caller's t new columns to the s that are run. A cache may hold earlier ones of each."""
 
     columns: Tensor  #: (B, s) the caller's column for each one that is run
@@ -40,6 +42,17 @@ class Shortening(NamedTuple):
             return cls(columns, back, real, gone, cached and bool(counts.min() < width))
         history = torch.cat([before.mask, real], 1), torch.cat([before.dropped, gone], 1)
         return cls(columns, back, *history, not history[0].all())
+
+    @classmethod
+    @eager
+    def given(cls, layout: Layout, before: Any = None, *, cached: bool, until: np.ndarray | None = None) -> Self | None:
+        """The given numbers' digits, if the model drops them. With `until` (B,), each row ends after that column."""
+        if layout.config.given_digits:
+            return None
+        dropped = layout.given_digits
+        if until is not None:
+            dropped = dropped | (np.arange(dropped.shape[1]) > until[:, None])
+        return cls.of(dropped, layout.host.mask, before, layout.ids.device, cached=cached)
 
     def cut(self, tensor: Tensor) -> Tensor:
         """(B, t, ...) to (B, s, ...)."""

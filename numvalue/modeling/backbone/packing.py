@@ -10,25 +10,25 @@ from torch import Tensor
 
 from numvalue.devices import to_host, upload
 from numvalue.errors import NumValueError
-from numvalue.modeling.backbone import Request, probing, run_backbone
-from numvalue.modeling.compat import CACHE, eager
+from numvalue.modeling.backbone.inputs import BackboneInputs
+from numvalue.modeling.backbone.run import Request, probing, run_backbone
 from numvalue.modeling.configuration import drops_digits
-from numvalue.modeling.feed import Feed
+from numvalue.modeling.workarounds import CACHE, eager
 
 _VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 _KEEPS_APART: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by backbone
 
 
 class Packed(NamedTuple):
-    firsts: np.ndarray  #: (B, T) bool, set where a document begins. Each token of padding counts as one
+    document_starts: np.ndarray  #: (B, T) bool, set where a document begins. Each token of padding counts as one
     positions: Tensor  #: (B, T). The backbone gets these and no mask, which is how transformers knows of packing
-    inputs: dict[str, Any]  #: the backbone's other arguments
+    arguments: dict[str, Any]  #: the backbone's other arguments
 
 
 @eager
-def read(model: Any, ids: Tensor, mask: Any, positions: Tensor | None, inputs: dict[str, Any]) -> Packed | None:
+def read(model: Any, ids: Tensor, mask: Any, positions: Tensor | None, arguments: dict[str, Any]) -> Packed | None:
     """None unless the positions of a row start again. A model that could not keep the documents apart is refused."""
-    if positions is None and any(inputs.get(name) is not None for name in _VARLEN):
+    if positions is None and any(arguments.get(name) is not None for name in _VARLEN):
         raise NumValueError("In packed rows, position_ids tell where each document begins. Pass those too.")
     if positions is None or positions.ndim != 2 or positions.shape[1] != ids.shape[1]:
         return None
@@ -37,18 +37,18 @@ def read(model: Any, ids: Tensor, mask: Any, positions: Tensor | None, inputs: d
     again = again | (counts[:, 1:] == 0) if real is None else again & (real[:, 1:] * real[:, :-1] != 0)
     if not again.any():
         return None
-    if inputs.get(CACHE) is not None or inputs["use_cache"]:
+    if arguments.get(CACHE) is not None or arguments["use_cache"]:
         raise NumValueError("A cache cannot hold packed rows, whose position_ids start again. Pass use_cache=False.")
     if reason := obstacle(model):
         raise NumValueError(f"This model cannot take packed rows: {reason}. Pad the rows instead.")
     counts = counts if real is None else counts * (real != 0)
-    firsts = np.diff(counts, prepend=counts[:, :1]) != 1
-    others = {name: value for name, value in inputs.items() if name not in _VARLEN} | {"use_cache": False}
+    document_starts = np.diff(counts, prepend=counts[:, :1]) != 1
+    others = {name: value for name, value in arguments.items() if name not in _VARLEN} | {"use_cache": False}
     if "flash" in str(model.config.get_text_config()._attn_implementation):  # it takes no mask, but the bounds
-        bounds = np.append(np.flatnonzero(firsts), firsts.size)
+        bounds = np.append(np.flatnonzero(document_starts), document_starts.size)
         others |= dict.fromkeys(_VARLEN[:2], upload(bounds, ids.device, np.int32))
         others |= dict.fromkeys(_VARLEN[2:4], int(np.diff(bounds).max()))
-    return Packed(firsts, upload(counts, ids.device), others)
+    return Packed(document_starts, upload(counts, ids.device), others)
 
 
 def obstacle(model: Any) -> str:
@@ -75,7 +75,9 @@ def _keeps_apart(backbone: Any) -> bool:
         embedding = backbone.get_input_embeddings()
         ids = torch.arange(2, 8, device=embedding.weight.device)[None]
         added = torch.zeros_like(embedding(ids)).requires_grad_()
-        alone, counted = (run_backbone(backbone, Request(Feed(ids, None, each))).states for each in (None, ids - 2))
-        states = run_backbone(backbone, Request(Feed(ids, None, (ids - 2) % 3, added))).states
+        alone, counted = (
+            run_backbone(backbone, Request(BackboneInputs(ids, None, each))).states for each in (None, ids - 2)
+        )
+        states = run_backbone(backbone, Request(BackboneInputs(ids, None, (ids - 2) % 3, added))).states
         (gradient,) = torch.autograd.grad(states[:, 3:].float().sin().sum(), added)
     return torch.allclose(alone, counted, atol=1e-3) and not gradient[:, :3].any()

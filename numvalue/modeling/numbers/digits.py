@@ -92,12 +92,12 @@ def spelled_texts(table: Tensor) -> list[str]:
 
 
 def spell(
-    ids: np.ndarray, mask: Any, table: Tensor, num_token_id: int = -1, firsts: np.ndarray | None = None
+    ids: np.ndarray, mask: Any, table: Tensor, num_token_id: int = -1, document_starts: np.ndarray | None = None
 ) -> tuple[bytes, np.ndarray]:
     """A batch (B, T) as one text, and for each byte the index of its token in the flattened batch.
 
     The grammar's own pattern can then scan it, which keeps a second parser out. A number also ends before each
-    token that `firsts` (B, T) marks.
+    token that `document_starts` (B, T) marks.
     """
     spellings, other = host_copy(table), len(table) - 1
     if spellings[num_token_id, 0] != ord(STOP if num_token_id < 0 else MARKER):
@@ -107,8 +107,8 @@ def spell(
     padded = np.full((len(ids), ids.shape[1] + 1), other)  # a number ends with its row
     padded[:, :-1] = ids.clip(max=other) if mask is None else np.where(mask == 0, other, ids.clip(max=other))
     spelled = spellings[padded.ravel()]
-    if firsts is not None:
-        stops = np.pad(firsts, ((0, 0), (0, 1))).reshape(-1, 1) * np.uint8(ord(STOP))
+    if document_starts is not None:
+        stops = np.pad(document_starts, ((0, 0), (0, 1))).reshape(-1, 1) * np.uint8(ord(STOP))
         spelled = np.hstack([stops, spelled])
     tokens, offsets = spelled.nonzero()
     return spelled[tokens, offsets].tobytes(), tokens - tokens // padded.shape[1]

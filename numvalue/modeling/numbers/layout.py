@@ -1,5 +1,6 @@
 """Where a batch's numbers are, and which of them are given. No other file decides that."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -11,12 +12,13 @@ from torch.nn import functional as F
 
 from numvalue.devices import to_host, upload
 from numvalue.losses.targets import IGNORE, checked_labels
-from numvalue.modeling.compat import eager
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.marks import top_of
-from numvalue.modeling.places import PLACES, digit_places
-from numvalue.modeling.values import spell
-from numvalue.numerals import BARE_NUMBER, MARKED_NUMBER, Numeral, marked_numeral
+from numvalue.modeling.numbers.digits import spell
+from numvalue.modeling.numbers.place_values import PLACES, digit_places
+from numvalue.modeling.workarounds import eager
+from numvalue.numerals import BARE_NUMBER, MARKED_NUMBER, WHOLE_GROUP, Numeral, marked_numeral
+
+_EXPONENT_DIGITS = 12  # a longer exponent only has to put its number far away, within int64
 
 
 class HostLayout(NamedTuple):
@@ -31,7 +33,7 @@ class HostLayout(NamedTuple):
     runs_on: np.ndarray
     labelled: np.ndarray
     given: np.ndarray
-    firsts: np.ndarray | None  #: in packed rows, (B, T) bool: where a document begins
+    document_starts: np.ndarray | None  #: in packed rows, (B, T) bool: where a document begins
 
     def covered(self, chosen: np.ndarray, ends: np.ndarray) -> np.ndarray:
         """(B, T) bool: from after the first token of each `chosen` (N,) number, up to its column in `ends`."""
@@ -56,7 +58,7 @@ class Layout:
     positions: Tensor | None
     host: HostLayout
     values: list[Numeral | None]  #: None for a `<num>` that no number follows
-    written_tops: list[int]  #: with `place_attention`
+    matches: list[re.Match[bytes]]  #: each number as it is written
     places: Tensor | None  #: (3, K) `digit_places`, with `place_values`
     rows: Tensor
     starts: Tensor  #: the column of the number's first token, which is its `<num>` if the model has that token
@@ -78,7 +80,7 @@ class Layout:
         labels: Tensor | None = None,
         given_mask: Tensor | None = None,
         readable: Tensor | None = None,
-        firsts: np.ndarray | None = None,
+        document_starts: np.ndarray | None = None,
     ) -> Self:
         """A number is given if the caller offers it and none of its tokens is labelled. A `<num>` alone never is.
 
@@ -89,7 +91,8 @@ class Layout:
         labels = None if labels is None else checked_labels(labels)
         tokens, real, labelling, offers, readable_ = to_host([ids, mask, labels, given_mask, readable])
         seen = real if readable_ is None else readable_ if real is None else readable_ * real
-        values, tops, places, spans = _find(config, spellings, tokens, seen, firsts)
+        spelled = spell(tokens, seen, spellings, config.num_token_id, document_starts)
+        values, matches, places, spans = _find(config, *spelled, ids.shape[1])
         rows, starts, ends, has_value, runs_on = spans
 
         labelled = np.zeros(len(values), bool)
@@ -100,11 +103,11 @@ class Layout:
         given = offered & (has_value != 0) & ~labelled
         allow_fallback = ~given & ~labelled & (offers is not None)
 
-        host = HostLayout(tokens, real, labelling, rows, starts, ends, runs_on, labelled, given, firsts)
+        host = HostLayout(tokens, real, labelling, rows, starts, ends, runs_on, labelled, given, document_starts)
         sent = upload(np.stack([rows, starts, ends, has_value, runs_on, labelled, given, allow_fallback]), ids.device)
         sent_places = None if places is None else upload(places, ids.device)
         return cls(
-            config, spellings, ids, mask, positions, host, values, tops, sent_places, *sent[:3], *sent[3:].bool()
+            config, spellings, ids, mask, positions, host, values, matches, sent_places, *sent[:3], *sent[3:].bool()
         )
 
     def ending_by(self, prompt_lengths: Tensor) -> Tensor:
@@ -112,11 +115,11 @@ class Layout:
         return self.spread(self.ends <= prompt_lengths[self.rows])
 
     @cached_property
-    def firsts(self) -> Tensor | None:
-        return None if self.host.firsts is None else upload(self.host.firsts, self.ids.device)
+    def document_starts(self) -> Tensor | None:
+        return None if self.host.document_starts is None else upload(self.host.document_starts, self.ids.device)
 
     @cached_property
-    def emits(self) -> bool:
+    def any_emitted(self) -> bool:
         return not self.host.given.all()
 
     @cached_property
@@ -130,48 +133,50 @@ class Layout:
         return self.host.covered(self.host.given, self.host.ends - self.host.runs_on)
 
     @cached_property
-    def lengths(self) -> Tensor:
+    def whole_digits(self) -> Tensor:
         """(N,) the true counts of whole digits, from 1 to `PLACES`."""
-        return upload([len(value.whole) if value else 1 for value in self.values], self.ids.device, np.int64).clamp(
-            1, PLACES
-        )
+        counts = [min(len(value.whole), PLACES) if value else 1 for value in self.values]
+        return upload(counts, self.ids.device, np.int64)
 
     @cached_property
-    def tops(self) -> Tensor:
+    def lengths(self) -> Tensor:
         """(N,) the true counts of whole digits as they are written, each plus its number's exponent."""
-        return upload(self.written_tops, self.ids.device, np.int64)
+        return upload(list(map(_length, self.matches, self.values)), self.ids.device, np.int64)
 
     def spread(self, each: Tensor) -> Tensor:
         """(N, ...) to (B, T, ...): at each number's first token, and zero elsewhere."""
         at = (self.rows.to(each.device), self.starts.to(each.device))
         return each.new_zeros(*self.ids.shape, *each.shape[1:]).index_put(at, each)
 
-    @eager
-    def before_each(self, states: Tensor | None) -> Tensor | None:
+    def before_each(self, states: Tensor) -> Tensor:
         """(B, T, H) to (N, H): the state of the last real token before each number, and zero at a text's start."""
-        if states is None:
-            return None
-        columns = torch.arange(states.shape[1], device=self.rows.device).expand(states.shape[:2])
+        before = self._columns_before.to(states.device)
+        return states[self.rows.to(states.device), before].masked_fill((before < 0)[:, None], 0)
+
+    @cached_property
+    def _columns_before(self) -> Tensor:
+        columns = torch.arange(self.ids.shape[1], device=self.rows.device).expand_as(self.ids)
         if self.mask is not None:
             columns = columns.masked_fill(self.mask == 0, -1).cummax(1).values
         before = F.pad(columns, (1, 0), value=-1)[self.rows, self.starts]
-        if self.firsts is not None:
-            before = before.masked_fill(self.firsts[self.rows, self.starts], -1)
-        before = before.to(states.device)
-        return states[self.rows.to(states.device), before].masked_fill((before < 0)[:, None], 0)
+        starts = self.document_starts
+        return before if starts is None else before.masked_fill(starts[self.rows, self.starts], -1)
 
 
-def _find(
-    config: NumValueConfig, spellings: Tensor, ids: np.ndarray, mask: np.ndarray | None, firsts: np.ndarray | None
-) -> tuple[list[Numeral | None], list[int], np.ndarray | None, np.ndarray]:
-    """The values, the tops, the places, and (5, N): the rows, starts and ends, `has_value` and `runs_on`."""
-    text, tokens = spell(ids, mask, spellings, config.num_token_id, firsts)
+def _length(match: re.Match[bytes], value: Numeral | None) -> int:
+    if value is None:
+        return 1
+    exponent = int(value.exponent[:_EXPONENT_DIGITS] or 0) * (-1 if value.negative_exponent else 1)
+    return len((match[WHOLE_GROUP] or b"").replace(b",", b"")) + exponent
+
+
+def _find(config: NumValueConfig, text: bytes, tokens: np.ndarray, width: int) -> tuple[Any, Any, Any, np.ndarray]:
+    """From `spell`: the values, the matches, the places, and (5, N) the rows, starts, ends, `has_value`, `runs_on`."""
     matches = list((MARKED_NUMBER if config.num_token else BARE_NUMBER).finditer(text))
     values = [marked_numeral(match) for match in matches]
     begin, end = np.array([match.span() for match in matches], np.int64).reshape(-1, 2).T
     runs_on = tokens[end] == tokens[end - 1]  # a row's text always ends in a STOP
     found = [bool(value) for value in values]
-    spans = np.stack([*np.divmod(tokens[begin], ids.shape[1]), tokens[end - 1] % ids.shape[1] + 1, found, runs_on])
+    spans = np.stack([*np.divmod(tokens[begin], width), tokens[end - 1] % width + 1, found, runs_on])
     places = digit_places(text, matches, tokens) if config.place_values else None
-    tops = list(map(top_of, matches, values)) if config.place_attention else []
-    return values, tops, places, spans.astype(np.int64)
+    return values, matches, places, spans.astype(np.int64)

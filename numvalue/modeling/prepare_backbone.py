@@ -1,21 +1,17 @@
 """What `attach` does to a backbone, and where our new weights start."""
 
-import inspect
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from numvalue.errors import NumValueError
-from numvalue.modeling import bias
-from numvalue.modeling.backbone import Request, probing, run_backbone
-from numvalue.modeling.embedding import ValueEmbedding
-from numvalue.modeling.feed import Feed
+from numvalue.modeling.backbone.inputs import BackboneInputs
+from numvalue.modeling.backbone.run import Request, probing, run_backbone
 from numvalue.modeling.model import NumValueForCausalLM
-from numvalue.modeling.place_attention import attention_shape
-from numvalue.modeling.values import NumberDigits
+from numvalue.modeling.numbers.digits import NumberDigits
+from numvalue.modeling.parts.embedding import ValueEmbedding
 from numvalue.numerals import parse_numeral
 
 _RMS_SAMPLE = 4096  # tokens whose embeddings are measured
@@ -24,7 +20,7 @@ _OWN_SHARE = 0.3  # of a gentle start: the size of what depends on the value, ag
 
 
 @torch.no_grad()
-def make_room(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any]:
+def add_num_token(backbone: Any, token_id: int, openers: list[int]) -> dict[str, Any]:
     """Add `<num>` to a backbone, and return the sizes that our parts must fit. One that cannot work stays as it was.
 
     Without `openers` nothing is added, and `token_id` is the count of tokens.
@@ -60,7 +56,7 @@ def measure(backbone: Any, tokens: int) -> dict[str, Any]:
 
 
 def _states(backbone: Any, ids: Tensor, vectors: Tensor | None) -> Tensor:
-    return run_backbone(backbone, Request(Feed(ids, torch.ones_like(ids), vectors=vectors))).states
+    return run_backbone(backbone, Request(BackboneInputs(ids, torch.ones_like(ids), vectors=vectors))).states
 
 
 def _probe(backbone: Any, ids: Tensor, like: Tensor) -> Tensor:
@@ -77,47 +73,6 @@ def _probe(backbone: Any, ids: Tensor, like: Tensor) -> Tensor:
                 "Use a causal LM: some encoders become one with is_decoder=True."
             )
     return states
-
-
-class _TrialBias:
-    """In the place of a `Bias`: it favours the first key by `size`, and notes the layers that ask for it."""
-
-    def __init__(self, shape: tuple[int, int], size: float) -> None:
-        self.shape, self.size, self.layers = shape, size, set[int]()
-
-    def of_layer(self, layer: Tensor, states: Tensor) -> Tensor:
-        if layer < self.shape[0]:
-            self.layers.add(int(layer))
-        return F.pad(states.new_full((1, self.shape[1], states.shape[1], 1), self.size), (0, states.shape[1] - 1))
-
-
-@torch.no_grad()
-def place_attention_obstacle(backbone: Any) -> str:
-    """Why a backbone cannot take place attention, found by trying it. Empty if it can."""
-    layers = {layer.layer_idx for layer in bias.attention_layers(backbone)}
-    if not layers or "position_ids" not in inspect.signature(backbone.forward).parameters:
-        return "it lacks attention layers of transformers' common kind, or position_ids"
-    ids = torch.arange(2, 6, device=backbone.get_input_embeddings().weight.device)[None]
-
-    def run(positions: Tensor | None, **inputs: Any) -> Tensor:
-        feed = Feed(ids, torch.ones_like(ids), positions)
-        return run_backbone(backbone, Request(feed, inputs={"use_cache": False, **inputs})).states
-
-    handles = bias.connect(backbone)
-    try:
-        bias.check_implementation(backbone)
-        trials = [_TrialBias(attention_shape(backbone.config), size) for size in (0, 9)]
-        with probing(backbone):
-            if not torch.allclose(run(None), run(ids - 2), atol=1e-3):
-                return "it counts positions in a way of its own"
-            without, biased = (run(None, **{bias.KEYWORD: trial}) for trial in trials)
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        return str(error).rstrip(".")
-    finally:
-        for handle in handles:
-            handle.remove()
-    reached = trials[0].layers == layers and not torch.equal(without, biased)
-    return "" if reached else "it does not pass a bias on to its attention layers"
 
 
 def _add_row(backbone: Any, token_id: int, openers: list[int]) -> None:

@@ -1,11 +1,15 @@
-"""What place attention knows of each token: the part of a number that it is, and its place in that number.
+"""Each token's role: the part of a number that it is, and its place in that number.
 
-A number's *top* is its count of whole digits plus its exponent: 3 for `305.2` and for `3.052e2`. It comes with the
-`<num>`, and the digits count down from it, so that units have the place 0. Everything else is read from the tokens so
-far, by a small automaton. So the marks of `5.` cannot tell whether it goes on as `5.2`.
+A number's *length* is its count of whole digits plus its exponent: 3 for `305.2` and for `3.052e2`. The digits count
+down from it, so that units have the place 0:
+
+    token   <num>  3  0  5  .   2  +  <num>  1  7  =
+    place     3    2  1  0  0  -1  3    2    1  0  3
+
+The lengths are passed in. All else is read from the tokens so far, by a small automaton, so no role depends on a later
+token: that of `5.` cannot tell whether it goes on as `5.2`.
 """
 
-import re
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +17,13 @@ import torch
 from torch import Tensor
 
 from numvalue.devices import to_host, upload
-from numvalue.numerals import DIGITS, MARKER, MINUS_SIGNS, OPENING_MARKS, WHOLE_GROUP, Numeral
+from numvalue.modeling.backbone.inputs import BackboneInputs
+from numvalue.numerals import DIGITS, MARKER, MINUS_SIGNS, OPENING_MARKS
 
 #: The parts. A sign or a space after `<num>` is OPENING too. The point is FRACTION, and the `e` is SCALE.
 WORD, OPENING, WHOLE, FRACTION, SCALE, EXPONENT = range(6)
-_EXPONENT_DIGITS = 12  # a longer exponent only has to put its number far away, within int64
-RECENT = 4  # numbers whose tops are remembered
+ROLES = "digit_roles"  #: their name in a `History`
+RECENT = 4  # numbers whose lengths are remembered
 
 _GOES_ON = {
     OPENING: {OPENING_MARKS: OPENING, DIGITS: WHOLE, ".": FRACTION},
@@ -29,25 +34,17 @@ _GOES_ON = {
 }
 
 
-def top_of(match: re.Match[bytes], value: Numeral | None) -> int:
-    """From a match of `MARKED_NUMBER`. Zeros in front count: the automaton counts them too."""
-    if value is None:
-        return 1
-    exponent = int(value.exponent[:_EXPONENT_DIGITS] or 0) * (-1 if value.negative_exponent else 1)
-    return len((match[WHOLE_GROUP] or b"").replace(b",", b"")) + exponent
-
-
-class Marks(NamedTuple):
+class DigitRoles(NamedTuple):
     """Each field is (B, T), or with one more dimension."""
 
     part: Tensor
     rank: Tensor  #: the digits of its number up to and with this token. An exponent counts its own
     merged: Tensor  #: the tokens of the row, up to and with this one, that share an earlier one's position
-    recent: Tensor  #: (B, T, RECENT) the tops of the latest numbers, from this token's own backwards
+    recent: Tensor  #: (B, T, RECENT) the lengths of the latest numbers, from this token's own backwards
 
     @classmethod
-    def of(cls, packed: Tensor) -> "Marks":
-        """From (..., 3 + RECENT), the form in which marks are kept, cut and reordered. All zero is a first word."""
+    def of(cls, packed: Tensor) -> "DigitRoles":
+        """From (..., 3 + RECENT), the form in which roles are kept, cut and reordered. All zero is a first word."""
         return cls(packed[..., 0], packed[..., 1], packed[..., 2], packed[..., 3:])
 
     @property
@@ -61,7 +58,7 @@ class Marks(NamedTuple):
         return torch.where(self.part == WORD, self.recent[..., :2].amax(-1), self.recent[..., 0] - self.rank)
 
 
-class Reader:
+class RoleReader:
     """The automaton for one vocabulary. `spellings` (V, W) holds each token's bytes."""
 
     def __init__(self, spellings: Tensor) -> None:
@@ -83,23 +80,22 @@ class Reader:
         self._counts_on = self._inside & ((self._after >= SCALE) == (parts >= SCALE))
         self._digits *= self._inside
 
-    def read(
-        self, ids: Tensor, mask: Tensor | None, tops: Tensor | None, before: Tensor | None, firsts: Tensor | None = None
-    ) -> Tensor:
-        """The packed marks of the tokens `before`, and then of `ids` (B, T). `tops` (B, T) is read at each `<num>`.
+    def read(self, inputs: BackboneInputs, lengths: Tensor | None, before: Tensor | None) -> Tensor:
+        """The packed roles of the tokens `before`, and then of the `inputs`. `lengths` (B, T) is read at each `<num>`.
 
-        A token that `firsts` (B, T) marks is read as if it began its row.
+        A token that starts a document is read as if it began its row.
         """
+        ids, mask = inputs.ids, inputs.mask
         other = len(self._opens) - 1  # the row of padding, and of tokens that were added later
         real = ids if mask is None else ids.masked_fill(mask == 0, other)
         latest = None if before is None else before[:, -1]
-        tokens, given, earlier, anew = to_host([real.clamp(max=other), tops, latest, firsts])
+        tokens, given, earlier, anew = to_host([real.clamp(max=other), lengths, latest, inputs.document_starts])
         opens, given = self._opens[tokens], np.zeros_like(tokens) if given is None else given
-        marks = np.zeros((len(ids), 1 + ids.shape[1], 3 + RECENT), np.int64)
+        roles = np.zeros((len(ids), 1 + ids.shape[1], 3 + RECENT), np.int64)
         if before is not None:
-            marks[:, 0] = earlier
+            roles[:, 0] = earlier
         for column, (token, new) in enumerate(zip(tokens.T, opens.T, strict=True)):
-            last, this = marks[:, column], marks[:, column + 1]
+            last, this = roles[:, column], roles[:, column + 1]
             if anew is not None:
                 last = last * (1 - anew[:, column, None])
             move = last[:, 0], token
@@ -109,5 +105,5 @@ class Reader:
             this[:, 3:] = last[:, 3:]
             if new.any():
                 this[new, 3], this[new, 4:] = given[new, column], last[new, 3:-1]
-        read = upload(marks[:, 1:], ids.device)
+        read = upload(roles[:, 1:], ids.device)
         return read if before is None else torch.cat([before.to(ids.device), read], 1)

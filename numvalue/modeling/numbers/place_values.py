@@ -42,15 +42,15 @@ def digit_places(text: bytes, matches: Sequence[re.Match[bytes]], token_of_byte:
 
 
 def place_history(
-    ids: Tensor, lengths: Tensor, spellings: Tensor, before: Tensor | None = None, firsts: Tensor | None = None
+    ids: Tensor, lengths: Tensor, spellings: Tensor, before: Tensor | None = None, document_starts: Tensor | None = None
 ) -> Tensor:
     """`lengths` (B, T) is 0 but at an emitted `<num>`. `before` is the history of the earlier tokens."""
     spelled = spellings[ids.clamp(max=len(spellings) - 1).to(spellings.device)]
     digit = (spelled >= ord("0")) & (spelled <= ord("9"))
     point = (spelled[..., 0] == ord(".")) & (spelled[..., 1:] == 0).all(-1)
     ends = ~point & ~(digit | torch.isin(spelled, spelled.new_tensor(_PASSED_OVER))).all(-1)
-    if firsts is not None:  # of packed documents
-        ends |= firsts.to(ends.device)
+    if document_starts is not None:  # of packed documents
+        ends |= document_starts.to(ends.device)
     history = torch.stack([digit.sum(-1), point, ends, lengths.to(spellings.device)], -1)
     return history if before is None else torch.cat([before, history], 1)
 
