@@ -27,7 +27,7 @@ def command(
 ) -> None:
     """Train methods × seeds, skip finished runs, and write a table and plots."""
     from numvalue.studies import page, results, run, study  # the other commands need no matplotlib
-    from numvalue.training.checkpoints import Interrupted
+    from numvalue.training.interrupts import Interrupted
 
     one_process("compare")
     plan = study.load_study(source, seeds or ())

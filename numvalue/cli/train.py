@@ -27,7 +27,7 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Train a model by a recipe, save it and score it."""
-    from numvalue.training.checkpoints import Interrupted
+    from numvalue.training.interrupts import Interrupted
 
     try:
         run = numvalue.train(recipe, out=out, overrides=overrides_of(settings, max_steps), resume=resume)

@@ -14,19 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 from transformers import TrainerCallback, set_seed
-from transformers.trainer_utils import EvalLoopOutput
 
 from numvalue.errors import NumValueError
-from numvalue.inference.complete import Questions
 from numvalue.inference.rows import Row, padding_id
 from numvalue.losses.targets import IGNORE
 from numvalue.tabular.vocabulary import Hiding
 from numvalue.training.arguments import build_arguments
-from numvalue.training.checkpoints import Interrupts
+from numvalue.training.batch_loss import build_batch_loss
 from numvalue.training.data import Collator
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import load_recipe
-from numvalue.training.trainer import RecipeTrainer
+from numvalue.training.trainer import RecipeTrainer, Task
 
 _CHECKS, _PATIENCE = 12, 6  # of the held-out error: in a whole run, and in a row without a new best
 _POOL = 8  # batches that are sorted by length together
@@ -116,19 +114,12 @@ def train_model(
         arguments = build_arguments(recipe, Path(folder), evaluates=True)
         arguments.per_device_train_batch_size = size = min(arguments.train_batch_size, len(rows))
         count = arguments.max_steps * arguments.gradient_accumulation_steps
-        stopper = _Stopper(model, error, advance)
-        trainer = _TableTrainer(
-            model=model,
-            recipe=recipe,
-            args=arguments,
-            processing_class=tokenizer,
-            data_collator=partial(_collate, Collator(padding_id(tokenizer)), hiding),
-            train_dataset=[rows[at] for at in _order(rows, count, size, np.random.default_rng(arguments.seed))],
-            periodic=Questions([], [rows[0]], 0),  # only so that Trainer evaluates
-            interrupts=Interrupts(""),
-        )
+        ordered = [rows[at] for at in _order(rows, count, size, np.random.default_rng(arguments.seed))]
+        collate = partial(_collate, Collator(padding_id(tokenizer)), hiding)
+        task = Task(ordered, collate, build_batch_loss(tokenizer, recipe.method, 0), lambda _: {"error": error()})
+        trainer, stopper = RecipeTrainer(model, tokenizer, arguments, recipe, task), _Stopper(model, advance)
         trainer.add_callback(stopper)
-        trainer.train_from(None)
+        trainer.fit()
         trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval().zero_grad()
     with torch.no_grad():
         for weight, best in stopper.best.items():
@@ -136,25 +127,19 @@ def train_model(
     return int(trainer.state.global_step)
 
 
-class _TableTrainer(RecipeTrainer):
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
-        """Nothing is generated: `_Stopper` scores the head."""
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics={}, num_samples=1)
-
-
 class _Stopper(TrainerCallback):
-    def __init__(self, model: Any, error: Callable[[], float], advance: Callable[[], None]) -> None:
+    def __init__(self, model: Any, advance: Callable[[], None]) -> None:
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
-        self._error, self._advance, self._least, self._since = error, advance, math.inf, 0
+        self._advance, self._least, self._since = advance, math.inf, 0
         self.best: dict[Tensor, Tensor] = {}
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._advance()
         control.should_evaluate |= state.global_step == state.max_steps
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any, **kwargs: Any) -> None:
         self._since += 1
-        if (error := self._error()) < self._least:
+        if (error := metrics["eval_error"]) < self._least:
             self._least, self._since = error, 0
             self.best = {weight: weight.detach().clone() for weight in self._weights}
         control.should_training_stop |= self._since >= _PATIENCE

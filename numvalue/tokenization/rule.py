@@ -1,5 +1,7 @@
 """The `<num>` rule as `tokenizers` normalizers, so that it is saved in `tokenizer.json`."""
 
+from typing import Any
+
 from tokenizers import Regex, normalizers
 
 from numvalue.numerals import DIGITS, JOINER, MINUS_SIGNS, NO_NUM, NUM_TOKEN, NUMBER, SKIPPED
@@ -31,7 +33,7 @@ def number_rule() -> list[normalizers.Normalizer]:
     ]
 
 
-def without_rule(normalizer: normalizers.Normalizer | None) -> list[normalizers.Normalizer]:
+def without_rule(normalizer: Any) -> list[normalizers.Normalizer]:
     """A tokenizer's own steps, less those of any version of the rule."""
-    steps = list(normalizer) if isinstance(normalizer, normalizers.Sequence) else filter(None, [normalizer])
+    steps: Any = normalizer if isinstance(normalizer, normalizers.Sequence) else filter(None, [normalizer])
     return [step for step in steps if not any(mark.encode() in step.__getstate__() for mark in (_MARK, NO_NUM))]

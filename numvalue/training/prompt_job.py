@@ -1,4 +1,4 @@
-"""A run on prompts and completions: its trainer, and its score by generating."""
+"""A run on prompts and completions: its rows, and its scores by generating."""
 
 import logging
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainingArguments
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue import processes
 from numvalue.data import Example
@@ -20,16 +21,17 @@ from numvalue.inference.complete import Questions
 from numvalue.inference.rows import Row, check_limits, encode, padding_id
 from numvalue.training import record
 from numvalue.training.arguments import TEXT_METRICS, best_metric
-from numvalue.training.checkpoints import Interrupts
+from numvalue.training.batch_loss import build_batch_loss
 from numvalue.training.data import Collator, Splits, StreamedRows
 from numvalue.training.models import Pair, build_model
 from numvalue.training.recipe import Recipe
-from numvalue.training.trainer import RecipeTrainer
+from numvalue.training.run_trainer import Job
+from numvalue.training.trainer import Task
 
 logger = logging.getLogger(__name__)
 
 
-class PromptJob:
+class PromptJob(Job):
     def __init__(self, recipe: Recipe, *, longer: bool) -> None:
         with explaining(
             "", "Those keys are under data. For raw text, name its column in data.text_column.", MissingColumn
@@ -41,31 +43,29 @@ class PromptJob:
     def build_model(self) -> Pair:
         return build_model(self.recipe, self.splits.vocabulary_texts)
 
-    def trainer(
-        self,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        arguments: TrainingArguments,
-        interrupts: Interrupts,
-    ) -> RecipeTrainer:
+    def task(self, model: Any, tokenizer: Any, arguments: Any) -> Task:
         """Each row is checked against the model here, before the first step."""
         splits, rows = self.splits, partial(_rows, tokenizer=tokenizer, config=model.config)
         self._test = Questions.of(splits.test, tokenizer, model.config)
-        return RecipeTrainer(
-            model=model,
-            recipe=self.recipe,
-            args=arguments,
-            processing_class=tokenizer,
-            data_collator=Collator(padding_id(tokenizer)),
-            train_dataset=StreamedRows(splits, rows, arguments) if splits.train is None else rows(splits.train),
-            periodic=Questions(splits.periodic, rows(splits.periodic), fallback_count=0),
-            interrupts=interrupts,
-        )
+        training = StreamedRows(splits, rows, arguments) if splits.train is None else rows(splits.train)
+        periodic, collate = Questions(self.periodic, rows(self.periodic), 0), Collator(padding_id(tokenizer))
+        self.sample = periodic.rows[:1] or [training[0]]
+        loss = build_batch_loss(tokenizer, self.recipe.method, arguments.label_smoothing_factor)
 
-    def score(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int, folder: Path
-    ) -> dict[str, Any] | None:
-        """And save the results."""
+        def evaluate(model: PreTrainedModel) -> dict[str, float]:
+            size, total = arguments.per_device_eval_batch_size, 0.0
+            with processes.together():
+                for start in range(0, len(periodic.rows), size)[processes.rank() :: processes.count()]:
+                    batch = collate(periodic.rows[start : start + size])
+                    batch = {name: each.to(arguments.device) for name, each in batch.items()}
+                    total += float(loss(model, model, batch, torch.tensor(1))["loss"])
+            per_token = sum(processes.gather(total)) / sum(row.label_count for row in periodic.rows)
+            results = answer(model, tokenizer, periodic, batch_size=size, progress=False, sharded=True)
+            return {"loss": per_token, **{key: results[key] for key in (*report.METRICS, *NUMERIC) if key in results}}
+
+        return Task(training, collate, loss, evaluate, shuffle=splits.train is not None)
+
+    def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
         splits = self.splits
         if not splits.test:
             return None

@@ -16,15 +16,16 @@ from numvalue.loading import load
 from numvalue.migrations import rename_old_keys
 from numvalue.training import checkpoints, record
 from numvalue.training.arguments import build_arguments, connect
-from numvalue.training.checkpoints import Interrupts, Start, find_start
+from numvalue.training.checkpoints import Start, find_start
+from numvalue.training.interrupts import Interrupts
 from numvalue.training.logs import Reporter, logged, write_log
 from numvalue.training.models import model_options
 from numvalue.training.prompt_job import PromptJob
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, built_in_name, load_recipe
 from numvalue.training.resume_recipe import source_of
+from numvalue.training.run_trainer import Job, RunTrainer
 from numvalue.training.text_job import TextJob, trains_on_text
-from numvalue.training.trainer import RecipeTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def run_recipe(
 
     # Everything that can be refused comes before the first write.
     with processes.together():
-        job = TextJob(settings) if trains_on_text(settings) else PromptJob(settings, longer=longer)
+        job: Job = TextJob(settings) if trains_on_text(settings) else PromptJob(settings, longer=longer)
         arguments = build_arguments(settings, folder, evaluates=bool(job.periodic))
     start = processes.on_main(lambda: find_start(folder, settings, arguments) if begun else Start())
     with processes.together():
@@ -87,7 +88,7 @@ def run_recipe(
             model, tokenizer = load(start.weights, **model_options(settings.backbone))
             if settings.method.name == "places":
                 model.register_load_state_dict_pre_hook(rename_old_keys)
-        trainer = job.trainer(model, tokenizer, arguments, interrupts)
+        trainer = RunTrainer(model, tokenizer, arguments, job, interrupts)
         start.check(folder, trainer.last_step)
     if recipe is not None and source is not recipe:
         logger.info("Going on with the recipe stored in %s: the built-in %s may have changed since.", source, recipe)
@@ -116,7 +117,7 @@ def run_recipe(
         else:
             step = start.step
             trainer.rotate(best := start.best(folder))
-        if arguments.load_best_model_at_end and best:
+        if trainer.ends_with_best and best:
             model = model.cpu()  # to make room on the device
             model = load(best, **model_options(settings.backbone))[0]
         model.to(arguments.device)
@@ -155,10 +156,10 @@ def _begin(folder: Path, recipe: Recipe, seed: int, start: Start, begun: bool, b
     write_log(folder, [entry for entry in logged(folder) if entry["step"] <= start.step])
 
 
-def _fit(trainer: RecipeTrainer, start: Start) -> PreTrainedModel:
+def _fit(trainer: RunTrainer, start: Start) -> PreTrainedModel:
     if not processes.is_main():
-        return trainer.train_from(start.checkpoint)
+        return trainer.fit_from(start.checkpoint)
     reporter = Reporter(Path(trainer.args.output_dir), show_bar=not trainer.args.disable_tqdm)
     trainer.add_callback(reporter)
     with reporter.bar:
-        return trainer.train_from(start.checkpoint)
+        return trainer.fit_from(start.checkpoint)

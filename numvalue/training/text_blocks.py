@@ -46,7 +46,7 @@ class TextBlocks(Dataset[Block]):
         arguments: TrainingArguments,
     ) -> None:
         self._corpus, self._held_out, self._pack, self._arguments = corpus, held_out, pack, arguments
-        self.block_size, self._pool_size = block_size, max(_POOL, _POOL_BLOCKS * block_size)
+        self._pool_size = max(_POOL, _POOL_BLOCKS * block_size)
         self._seed = data_seed(arguments) if arguments.train_sampling_strategy == "random" else None
         self._batch_size = global_batch_size(arguments)
         self.go_to(Place())

@@ -1,4 +1,4 @@
-"""A run on raw text: what it holds out, its trainer, and its score in bits per byte."""
+"""A run on raw text: what it holds out, its blocks, and its score in bits per byte."""
 
 import json
 import logging
@@ -18,16 +18,16 @@ from numvalue.errors import NumValueError
 from numvalue.eval import report
 from numvalue.eval.text import PLACE_FILE, PLACE_VERSION, TEXT_FILE, score_text, usual_window
 from numvalue.folders import read_json, write_json, writing
-from numvalue.inference.complete import Questions
 from numvalue.inference.documents import Block, pack, tokenized
 from numvalue.inference.rows import check_limits, context_length, padding_id
 from numvalue.modeling.backbone import packing
 from numvalue.training.arguments import TEXT_METRICS, best_metric
-from numvalue.training.checkpoints import Checkpoint, Interrupts
+from numvalue.training.batch_loss import build_batch_loss
 from numvalue.training.models import Pair, build_model
 from numvalue.training.recipe import Recipe
+from numvalue.training.run_trainer import Job
 from numvalue.training.text_blocks import BlockCollator, Place, TextBlocks
-from numvalue.training.trainer import RecipeTrainer
+from numvalue.training.trainer import Task
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def trains_on_text(recipe: Recipe) -> bool:
     return data.file is not None and not data.chat and holds_text(Path(data.file), data.columns)
 
 
-class TextJob:
+class TextJob(Job):
     """What is held out depends on the text alone, so runs with other seeds or tokenizers can be compared."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -82,7 +82,7 @@ class TextJob:
                 )
             self.held_out, self.characters = frozenset(self.test), self.characters - sum(map(len, self.test))
             logger.info("Holding out %s characters for evaluation.", f"{sum(map(len, self.test)):,}")
-        self._sample = [text for text in sample if text not in self.held_out]
+        self._vocabulary_texts = [text for text in sample if text not in self.held_out]
         periodic = [each.text for each in asked if each.text] or self.test
         self.periodic = _first(periodic, settings.periodic_items * _PERIODIC_ITEM)
 
@@ -90,15 +90,9 @@ class TextJob:
         """A corpus may hold a hash or the digits of pi anywhere, so by default no number ends the run."""
         method = self.recipe.method
         method = method.model_copy(update={"overflow": method.overflow or "fallback"})
-        return build_model(self.recipe.model_copy(update={"method": method}), lambda: self._sample)
+        return build_model(self.recipe.model_copy(update={"method": method}), lambda: self._vocabulary_texts)
 
-    def trainer(
-        self,
-        model: PreTrainedModel,
-        tokenizer: PreTrainedTokenizerBase,
-        arguments: TrainingArguments,
-        interrupts: Interrupts,
-    ) -> RecipeTrainer:
+    def task(self, model: Any, tokenizer: Any, arguments: Any) -> Task:
         self._window = size = _block_size(self.recipe, model, arguments)
         dataset = TextBlocks(self.corpus, self.held_out, partial(_pack, tokenizer, model.config, size), size, arguments)
         passages, blocks = dataset.first_pool()
@@ -112,22 +106,27 @@ class TextJob:
             logger.warning("A document will see those before it in its block: %s.", reason)
         if getattr(model.config, "place_values", False) and not model.config.emitted_places:
             logger.warning("Raw text has no given numbers, so place values are trained only with emitted_places.")
-        return _TextTrainer(
-            model=model,
-            recipe=self.recipe,
-            args=arguments,
-            processing_class=tokenizer,
-            data_collator=BlockCollator(padding_id(tokenizer), apart=not reason),
-            train_dataset=dataset,
-            periodic=Questions([], blocks[:1], 0),  # type: ignore[arg-type]  # for the check of the outputs
-            interrupts=interrupts,
-            score=partial(score_text, tokenizer=tokenizer, groups=[self.periodic], window=size, progress=False),
-        )
+        self._blocks, self.sample = dataset, blocks[:1]
 
-    def score(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, batch_size: int, folder: Path
-    ) -> dict[str, Any] | None:
-        """And save the results."""
+        def evaluate(model: PreTrainedModel) -> dict[str, float]:
+            at_once = arguments.per_device_eval_batch_size
+            results = score_text(model, tokenizer, [self.periodic], window=size, batch_size=at_once, progress=False)
+            found = {name: results[name] for name in TEXT_METRICS if results[name] is not None}
+            return {"loss": -results["log_likelihood"] / results["tokens"], **found}
+
+        loss = build_batch_loss(tokenizer, self.recipe.method, arguments.label_smoothing_factor)
+        return Task(dataset, BlockCollator(padding_id(tokenizer), apart=not reason), loss, evaluate)
+
+    def save_place(self, checkpoint: Path, step: int) -> None:
+        place = self._blocks.place_before(step * self._blocks.rows_per_step)._asdict()
+        write_json(checkpoint / PLACE_FILE, {"format_version": PLACE_VERSION, **place, "block_size": self._window})
+
+    def load_place(self, checkpoint: Path) -> None:
+        if (path := checkpoint / PLACE_FILE).exists():
+            stored = read_json(path, PLACE_VERSION, "is damaged. Delete it: the run then finds its place anew.")
+            self._blocks.go_to(Place(*(stored[name] for name in Place._fields)))
+
+    def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
         if not self.test:
             return None
         logger.info("Scoring the test text.")
@@ -140,31 +139,6 @@ class TextJob:
         with writing(folder / TEXT_FILE) as file:
             file.writelines(json.dumps({TEXT: text}) + "\n" for text in self.test)
         report.save(results, folder)
-
-
-class _TextTrainer(RecipeTrainer):
-    shuffles = False  # its dataset does
-    train_dataset: TextBlocks
-
-    def __init__(self, *, score: Any, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self._score = score
-
-    def train_from(self, checkpoint: Checkpoint | None) -> PreTrainedModel:
-        if checkpoint is not None and (path := checkpoint.path / PLACE_FILE).exists():
-            stored = read_json(path, PLACE_VERSION, "is damaged. Delete it: the run then finds its place anew.")
-            self.train_dataset.go_to(Place(*(stored[name] for name in Place._fields)))
-        return super().train_from(checkpoint)
-
-    def add_to_checkpoint(self, path: Path) -> None:
-        place = self.train_dataset.place_before(self.state.global_step * self.train_dataset.rows_per_step)
-        facts = {**place._asdict(), "block_size": self.train_dataset.block_size}
-        write_json(path / PLACE_FILE, {"format_version": PLACE_VERSION, **facts})
-
-    def measure(self, model: PreTrainedModel, batch_size: int) -> dict[str, float]:
-        results = self._score(model, batch_size=batch_size)
-        found = {name: results[name] for name in TEXT_METRICS if results[name] is not None}
-        return {"loss": -results["log_likelihood"] / results["tokens"], **found}
 
 
 def _check(recipe: Recipe) -> None:

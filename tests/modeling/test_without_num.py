@@ -8,9 +8,9 @@ from torch.testing import assert_close
 import numvalue
 from numvalue import NumValueError
 from numvalue.modeling.numbers.place_values import PLACES
+from numvalue.training.batch_loss import build_batch_loss
 from numvalue.training.recipe import Method
 from numvalue.training.recipe_files import load_recipe
-from numvalue.training.trainer import build_batch_loss
 
 PROMPTS = ["12.5 + 7 =", "mp3 is -345 and", "no numbers", "3"]
 FULL = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True, "eos_token_id": None}

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from transformers import LlamaForCausalLM
 
 import numvalue
+from numvalue.training.batch_loss import build_batch_loss
 from numvalue.training.recipe import Method
-from numvalue.training.trainer import build_batch_loss
 
 METHODS = pytest.mark.parametrize("method", ["plain", "numvalue"])
 MIX = {"losses": {"ntl_was": 0.3, "del": {"weight": 0.1}}, "cross_entropy": {"tfidf": {"buffer_size": 4}}}
