@@ -163,12 +163,8 @@ def _check_placement(backbone: Any) -> None:
 def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, adds_num: bool) -> None:
     if isinstance(backbone, NumValueForCausalLM):
         raise NumValueError("This model has numvalue attached already. Use it as it is, or open it with load.")
-    if (
-        not isinstance(backbone, PreTrainedModel)
-        or not backbone.can_generate()
-        or backbone.config.is_encoder_decoder
-        or backbone.get_output_embeddings() is None
-    ):
+    decodes = isinstance(backbone, PreTrainedModel) and backbone.can_generate()
+    if not decodes or backbone.config.is_encoder_decoder or backbone.get_output_embeddings() is None:
         raise NumValueError(f"{type(backbone).__name__} is not a causal LM. Load it with AutoModelForCausalLM.")
     refuse_rival(backbone.config, "be a backbone")
     _check_placement(backbone)

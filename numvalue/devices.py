@@ -39,9 +39,8 @@ def refuse_mps(device: torch.device, what: str) -> None:
 
 def upload(values: Any, device: torch.device, dtype: Any = None) -> Tensor:
     """An array or a list as a tensor, without waiting for CUDA. It has copied the source by the time it returns."""
-    return torch.from_numpy(np.ascontiguousarray(values, dtype)).to(
-        device, non_blocking=torch.device(device).type == "cuda"
-    )
+    tensor = torch.from_numpy(np.ascontiguousarray(values, dtype))
+    return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
 
 
 def keep_loaded(part: nn.Module) -> None:

@@ -3,8 +3,9 @@
 import errno
 import json
 import os
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -109,6 +110,20 @@ def drafted(path: Path, *, new: bool = False) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def filling(folder: Path, marks: Collection[str]) -> Iterator[Path]:
+    """A draft folder, whose files move into `folder` once all are written. The `marks` of a whole folder move last."""
+    (draft := partial_path(folder / "files")).mkdir(parents=True, exist_ok=True)
+    try:
+        yield draft
+        for path in sorted(draft.iterdir(), key=lambda path: path.name in marks):
+            if (folder / path.name).is_dir():  # a tokenizer's further chat templates
+                shutil.rmtree(folder / path.name)
+            path.replace(folder / path.name)
+    finally:
+        shutil.rmtree(draft)
 
 
 @contextmanager

@@ -49,19 +49,16 @@ class RivalForCausalLM(Wrapper, GenerationMixin):
         columns, real, codes = self._fold(input_ids, attention_mask, left=False)
         ids, kept = input_ids.gather(1, columns), labels.gather(1, columns).where(real, IGNORE)
         vectors = self.part(Text(ids, real & (kept == IGNORE), codes), self.get_input_embeddings())
-        targets, inputs = (
-            Targets(kept, shift=True),
-            BackboneInputs(ids, real.long(), None, vectors, self.config.num_token_id),
-        )
+        targets = Targets(kept, shift=True)
+        inputs = BackboneInputs(ids, real.long(), None, vectors, self.config.num_token_id)
         done = run_backbone(self.backbone, Request(inputs, targets.select))
         losses = F.cross_entropy(done.output["logits"][0].float(), targets.ids, reduction="sum")
         terms = {"cross_entropy": targets.share(losses)}
         if self.part.code_width:
             number = targets.ids == self.config.num_token_id
             rows, before = targets.rows[number], targets.columns[number]
-            terms["number"] = self.part.loss(done.states[rows, before], codes[rows, before + 1]).sum() / (
-                len(rows) or 1
-            )
+            missed = self.part.loss(done.states[rows, before], codes[rows, before + 1])
+            terms["number"] = missed.sum() / (len(rows) or 1)
         if self.training and (router := router_loss(self.backbone, done.output, targets)) is not None:
             terms["router"] = router
         unfolded = Targets(labels, shift=True, total=num_items_in_batch)
@@ -72,11 +69,7 @@ class RivalForCausalLM(Wrapper, GenerationMixin):
     def generate(self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> Tensor:
         """The backbone's own `generate()`, with one sequence for each prompt. Each new `[NUM]` comes with its code."""
         settings = self._prepare_generation_config(None, **options)[0]
-        if (
-            (settings.num_beams or 1) > 1
-            or (settings.num_return_sequences or 1) > 1
-            or settings.return_dict_in_generate
-        ):
+        if max(settings.num_beams or 1, settings.num_return_sequences or 1) > 1 or settings.return_dict_in_generate:
             raise NumValueError("A rival's model writes one sequence for each prompt. Use greedy search or sampling.")
         mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
         columns, real, codes = self._fold(input_ids, mask, left=True)

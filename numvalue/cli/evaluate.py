@@ -1,7 +1,7 @@
 """`numvalue eval`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,17 +19,13 @@ from numvalue.folders import claimed, new_folder, unused
 from numvalue.pretrained import REGRESSOR_FILE
 
 _POOL = 1 << 20  # characters in memory at once
+_DATA = "JSON Lines, CSV, Parquet or official NUPA. By default the run's own test set."
 _OWN = "By default the run's own, or else"
 
 
 def command(
     run: Source,
-    data: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="JSON Lines, CSV, Parquet or official NUPA. By default the run's own test set."
-        ),
-    ] = None,
+    data: Annotated[Path | None, typer.Option(metavar="FILE", help=_DATA)] = None,
     out: Annotated[Path | None, typer.Option(help="Where the predictions go. By default a new folder in RUN.")] = None,
     tasks: Annotated[str | None, typer.Option(help="Only these tasks, with commas; 'base' is NUPA's 41.")] = None,
     min_length: Annotated[int | None, typer.Option(help="Only items of this length or more.")] = None,
@@ -60,9 +56,9 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Score any causal LM by generating, and save every prediction. Or score a text by its likelihood."""
-    for_prompts = any(
-        (tasks, min_length, max_length, per_length, prompt_column, completion_column, chat, max_new_tokens)
-    )
+    chosen: dict[str, Any] = {"tasks": tasks, "min_length": min_length, "max_length": max_length}
+    chosen |= {"per_length": per_length, "max_new_tokens": max_new_tokens}
+    for_prompts = any((*chosen.values(), prompt_column, completion_column, chat))
     if Path(run, REGRESSOR_FILE).exists():
         from numvalue.tabular.run import score_file
 
@@ -87,20 +83,8 @@ def command(
         examples, model, tokenizer = load_with_examples(run, data, chat, **columns)
     folder = out or processes.on_main(lambda: new_folder(default))
     try:
-        results = numvalue.evaluate(
-            model,
-            tokenizer,
-            examples,
-            tasks=tasks,
-            min_length=min_length,
-            max_length=max_length,
-            per_length=per_length,
-            limit=limit,
-            max_new_tokens=max_new_tokens,
-            batch_size=batch_size,
-            out=folder,
-            sharded=True,
-        )
+        chosen |= {"limit": limit, "batch_size": batch_size}
+        results = numvalue.evaluate(model, tokenizer, examples, **chosen, out=folder, sharded=True)
     except NumValueError:
         if not out and processes.is_main():
             folder.rmdir()

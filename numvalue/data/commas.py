@@ -13,9 +13,7 @@ logger = logging.getLogger(__name__)
 _RUN = re.compile(r"(?<![0-9])[0-9]++(?:,[0-9]++)++")
 _AMOUNT = re.compile(r"[1-9][0-9]{0,2}(?:,[0-9]{3})+")
 _PLAUSIBLE = len("99,999,999,999,999")
-_SPACED = re.compile(
-    r"\s*[-−]?[0-9]{1,3}(?:[\u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?\s*"
-)  # as a spreadsheet groups digits
+_SPACED = re.compile(r"\s*[-−]?[0-9]{1,3}(?:[\u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?\s*")  # a spreadsheet's groups
 _ONE_NUMBER = re.compile(r"\s*[-+−]?(?:[0-9]+|[0-9]{1,3}(?:\.[0-9]{3})+)(?:,[0-9]+)?\s*%?\s*")
 
 
@@ -43,11 +41,8 @@ def warn_of_number_formats(examples: Sequence[Example], *, semicolons: bool) -> 
     """Where all prompts or all completions are one number each. Beside `semicolons`, even `1,250` is in doubt."""
     for part in ("prompt", "completion"):
         if spaced := next((each for each in examples if _SPACED.fullmatch(getattr(each, part))), None):
-            logger.warning(
-                "%s: %r is read as several numbers. If it is one, leave out its spaces.",
-                spaced.origin,
-                getattr(spaced, part),
-            )
+            place, text = spaced.origin, getattr(spaced, part)
+            logger.warning("%s: %r is read as several numbers. If it is one, leave out its spaces.", place, text)
         if all(_ONE_NUMBER.fullmatch(getattr(each, part)) for each in examples):
             cells = [(each.origin, getattr(each, part)) for each in examples if "," in getattr(each, part)]
             certain = [cell for cell in cells if not _AMOUNT.fullmatch(cell[1].strip(" -+−%"))]

@@ -41,8 +41,9 @@ def parse_json(text: str, path: Path, line: int = 1) -> Any:
 
 def json_records(path: Path, columns: Collection[str]) -> Records | dict[str, Any]:
     """Or the file's one object, if that is no layout of records with some of these `columns`."""
-    if path.suffix.lower() != ".json" and not holds_a_list(path):
-        return json_lines(path)
+    with open_text(path) as file:
+        if path.suffix.lower() != ".json" and not file.read(100).lstrip().startswith("["):
+            return json_lines(path)
     try:
         content = parse_json(read_text(path), path)
     except SeveralValues:
@@ -50,11 +51,6 @@ def json_records(path: Path, columns: Collection[str]) -> Records | dict[str, An
     if (records := listed(content, columns, path)) is None:
         return dict(content)
     return ((f"{path}, record {number}", each) for number, each in enumerate(records, 1))
-
-
-def holds_a_list(path: Path) -> bool:
-    with open_text(path) as file:
-        return file.read(100).lstrip().startswith("[")
 
 
 def json_lines(path: Path) -> Records:

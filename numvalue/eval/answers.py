@@ -83,6 +83,5 @@ def same_value(first: str, second: str) -> bool:
 def canonical(answer: str) -> str:
     """Without the commas and zeros that leave the value as it is: `1,000.50` gives `1000.5`."""
     answer = re.sub(r"(?<![0-9.])0+(?=[0-9])", "", answer.replace(",", ""))
-    return re.sub(
-        r"\.[0-9]+", lambda decimals: decimals[0].rstrip("0").rstrip("."), re.sub(r"^(\D?)\.", r"\g<1>0.", answer)
-    )
+    answer = re.sub(r"^(\D?)\.", r"\g<1>0.", answer)
+    return re.sub(r"\.[0-9]+", lambda decimals: decimals[0].rstrip("0").rstrip("."), answer)

@@ -93,9 +93,8 @@ def table(results: dict[str, Any]) -> Table:
 
     def cells(items: pd.DataFrame) -> list[str]:
         means = items.groupby("column")["exact_match"].mean()
-        return [f"{means[name]:.2f}" if name in means else "" for name in columns] + [
-            f"{items['exact_match'].mean():.3f}"
-        ]
+        by_column = [f"{means[name]:.2f}" if name in means else "" for name in columns]
+        return [*by_column, f"{items['exact_match'].mean():.3f}"]
 
     has_tasks = bool((frame["task"] != _NO_TASK).any())
     grid = Table(title=f"Exact match by {'task and ' * has_tasks}{title}", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
@@ -134,9 +133,8 @@ def headline(results: dict[str, Any]) -> str:
     missing = f", {results['no_answer']} of them without an answer" if results.get("no_answer") else ""
     if "rmse" in results and not results["by_task"].keys() <= TASKS.keys():  # NUPA's answers span too many sizes
         means += "".join(f", {name} {results[name]:.4g}" for name in NUMERIC)
-        missing = f", {results['not_numeric']} of them without an answer that is a number" * bool(
-            results["not_numeric"]
-        )
+        count = results["not_numeric"]
+        missing = f", {count} of them without an answer that is a number" if count else ""
     return f"{means} over {results['items']} items{missing}"
 
 

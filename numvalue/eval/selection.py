@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from random import Random
 
 from numvalue.data import Example, read
@@ -76,11 +77,8 @@ def _of_tasks(examples: list[Example], tasks: str | Sequence[str]) -> list[Examp
 
 def _of_lengths(examples: list[Example], low: int | None, high: int | None) -> list[Example]:
     lengths = list(map(length_of, examples))
-    if chosen := [
-        example
-        for example, length in zip(examples, lengths, strict=True)
-        if (low is None or length >= low) and (high is None or length <= high)
-    ]:
+    within = [(low is None or length >= low) and (high is None or length <= high) for length in lengths]
+    if chosen := list(compress(examples, within)):
         return chosen
     asked = f"{low} or more" if high is None else f"{high} or less" if low is None else f"{low} to {high}"
     raise NumValueError(

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from numvalue.data.example import ASSISTANT, Example, Turn
 from numvalue.errors import NumValueError
 from numvalue.numerals import NUM_TOKEN
+from numvalue.tokenization.tokenizer import has_number_rule
 
 _STAND_IN = "\ufdd2"  # a noncharacter, which no turn begins or ends with
 
@@ -27,7 +28,7 @@ class Chat:
         self.tokenizer = tokenizer
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special} - {NUM_TOKEN}
         self._closing = re.compile(rf"\s*(?:{'|'.join(map(re.escape, special)) or '(?!)'})")
-        if NUM_TOKEN in tokenizer.tokenize("1"):
+        if has_number_rule(tokenizer):
             self._warn_of_lost_numbers()
 
     def encode(self, example: Example, *, end: bool) -> tuple[list[int], list[int], tuple[int, ...]]:

@@ -173,9 +173,8 @@ def _ids(texts: list[str], tokenizer: PreTrainedTokenizerBase, *, special: bool)
     options = {"add_special_tokens": special, "return_attention_mask": False, "verbose": False}
     if type(tokenizer) is PreTrainedTokenizerFast:  # it adds nothing to its backend, which can skip the offsets
         tokenizer(distinct[:1], **options)  # turns off the backend's padding and truncation
-        encoded = [
-            each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(distinct, add_special_tokens=special)
-        ]
+        encodings = tokenizer.backend_tokenizer.encode_batch_fast(distinct, add_special_tokens=special)
+        encoded = [each.ids for each in encodings]
     else:
         encoded = tokenizer(distinct, **options)["input_ids"]
     ids = dict(zip(distinct, encoded, strict=True))

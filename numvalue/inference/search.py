@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from transformers import Cache, PreTrainedTokenizerBase
 
 from numvalue.errors import NumValueError
+from numvalue.inference.rows import NOT_FINITE
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.generation import select_rows
 from numvalue.modeling.workarounds import CACHE
@@ -145,5 +146,5 @@ class Search:
         output = self.model(**inputs)
         chances, cache = output.logits[:, -1].float().softmax(1), output.get(CACHE)
         if chances.isnan().any():
-            raise NumValueError("The model's logits are not finite. Check its weights, or load it in float32.")
+            raise NumValueError(NOT_FINITE)
         return chances.cpu().numpy(), cache if isinstance(cache, Cache) else None

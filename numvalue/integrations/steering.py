@@ -42,9 +42,8 @@ class Steering:
             count = next(counts, len(tokens))
             while count < len(tokens) and self._text(tokens[:count]).endswith("\ufffd"):  # part of a character
                 count += 1
-            rows.append(
-                tokenizer.encode(self._text(tokens[:count])[spaces:], add_special_tokens=False) + tokens[count:]
-            )
+            begun = tokenizer.encode(self._text(tokens[:count])[spaces:], add_special_tokens=False)
+            rows.append(begun + tokens[count:])
         longest = max(map(len, rows))
         padded = [row + [self.harness.eot_token_id] * (longest - len(row)) for row in rows]
         return torch.cat([ids[:, : self.width], ids.new_tensor(padded)], 1)

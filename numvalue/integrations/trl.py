@@ -185,9 +185,8 @@ def _example(record: dict[str, Any], origin: str, eos_token: str) -> Example:
     prompt, completion = record.get("prompt"), record.get("completion")
     if not (isinstance(prompt, str | list) and isinstance(completion, str | list)):
         raise NumValueError(f"{origin} needs a prompt and a completion, each a text or a list of messages.")
-    return paired(
-        prompt, completion.removesuffix(eos_token) if isinstance(completion, str) else completion, origin=origin
-    )
+    completion = completion.removesuffix(eos_token) if isinstance(completion, str) else completion
+    return paired(prompt, completion, origin=origin)
 
 
 def _check_length(record: dict[str, Any], index: int, *, limits: dict[str, int | None], name: str) -> dict[str, Any]:

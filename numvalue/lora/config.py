@@ -54,9 +54,8 @@ def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConf
     recorder = Recorder(model)
     with explaining("peft refuses these LoRA options:", "", ValueError, TypeError):
         config = cls(r=r, numvalue=recorder, **{"revision": recorder.record.revision, **options})
-    with explaining(
-        "target_modules must name linear layers of the backbone, as a list or a valid pattern:", "", re.error
-    ):
+    problem = "target_modules must name linear layers of the backbone, as a list or a valid pattern:"
+    with explaining(problem, "", re.error):
         _refuse_ends(model, config)
     keep_trainable(model)
     note_tying(model, config)

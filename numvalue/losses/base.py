@@ -80,11 +80,8 @@ def build(name: str, options: Mapping[str, Any]) -> Term:
                 hint += f" A term is unweighted: multiply it, or weigh it with losses={{{name!r}: 0.3}}."
             raise NumValueError(f"The loss {name} has no option {option!r}. {hint}")
     for option, parameter in parameters.items():
-        if (
-            parameter.default is parameter.empty
-            and parameter.kind is not parameter.VAR_KEYWORD
-            and option not in options
-        ):
+        needed = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
+        if needed and option not in options:
             raise NumValueError(f"The loss {name} needs the option {option!r}. Give it.")
     try:
         return cls(**{option: plain(value) for option, value in options.items()})

@@ -43,9 +43,8 @@ class Batch:
             )
         self.targets, self.vocabulary, self.device = targets, vocabulary, logits.device
         self.dtype = torch.promote_types(logits.dtype, torch.float32)
-        self.labels, self.rows, columns = (
-            each.to(self.device) for each in (targets.ids, targets.rows, targets.columns)
-        )
+        self.labels, self.rows = targets.ids.to(self.device), targets.rows.to(self.device)
+        columns = targets.columns.to(self.device)
         self.columns = columns + targets.shift
         if ((targets.host_ids < 0) | (targets.host_ids >= logits.shape[2])).any():
             raise NumValueError(

@@ -48,10 +48,8 @@ class Targets:
                 f"num_items_in_batch is {total}, but this batch alone has {len(self)} labels. Count them all."
             )
         total = len(self) if total is None else total
-        self.total = (total.to(labels.device) if isinstance(total, Tensor) else upload(total, labels.device)).reshape(
-            ()
-        )
-        self.total = self.total.where(self.total > 0, 1)
+        total = total.to(labels.device) if isinstance(total, Tensor) else upload(total, labels.device)
+        self.total = total.where(total > 0, 1).reshape(())
         self.memo: dict[Any, Tensor] = {}  #: for what a term must compute only once, though two passes are scored
 
     def __len__(self) -> int:

@@ -90,9 +90,8 @@ def _callback(loss: TrainerLoss) -> Any:
             stored = state.stateful_callbacks.setdefault(name, self.state())
             check_version("The format_version of the loss's buffer", stored["format_version"], FORMAT_VERSION)
             try:
-                loss.module.load_state_dict(
-                    safetensors.torch.load(zlib.decompress(base64.b64decode(stored["buffers"])))
-                )
+                buffers = zlib.decompress(base64.b64decode(stored["buffers"]))
+                loss.module.load_state_dict(safetensors.torch.load(buffers))
             except RuntimeError:
                 raise NumValueError(
                     "The checkpoint was trained with another loss, buffer_size or tokenizer. Resume with the same."
@@ -106,9 +105,8 @@ def _callback(loss: TrainerLoss) -> Any:
 
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:
             if "loss" in logs and state.global_step > self.logged_at:
-                count = (state.global_step - self.logged_at) * (
-                    1 if args.average_tokens_across_devices else args.world_size
-                )
+                processes = 1 if args.average_tokens_across_devices else args.world_size
+                count = (state.global_step - self.logged_at) * processes
                 for name, total in loss.sums.items():
                     if torch.distributed.is_initialized():
                         torch.distributed.all_reduce(total)

@@ -62,9 +62,8 @@ def build_next_token(model: Any, token: Tensor, stand_in: Projected | None, earl
         lengths = stand_in.lengths and stand_in.lengths.likeliest()[:, None]
         if (counts := stand_in.whole_digits) is not None:
             table, digits = model.num_encoder([]).places, counts[:, None] * is_num
-    return _with_places(
-        model, BackboneInputs(token, None, None, vectors, num_token_id), table, digits, lengths, earlier
-    )
+    inputs = BackboneInputs(token, None, None, vectors, num_token_id)
+    return _with_places(model, inputs, table, digits, lengths, earlier)
 
 
 def _with_places(

@@ -53,9 +53,8 @@ class Step(NamedTuple):
     def run(self, backbone: Any, mask: Any, positions: Any, keep: int | Tensor, arguments: Any) -> NumValueOutput:
         """Run the pass, and leave the state after it on the cache."""
         inputs, before, generated = self
-        done = run_backbone(
-            backbone, Request(inputs._replace(mask=mask, positions=positions), keeping(keep), arguments)
-        )
+        request = Request(inputs._replace(mask=mask, positions=positions), keeping(keep), arguments)
+        done = run_backbone(backbone, request)
         cached, guessed = (before.length, before.guessed) if before else (0, False)
         save_decoding_state(done.output.get(CACHE, arguments[CACHE]), inputs, done.states, guessed, generated, cached)
         if generated and (cache := done.output.get(CACHE)) is not None:

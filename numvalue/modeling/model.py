@@ -3,24 +3,25 @@
 The tokenizer puts a `<num>` token before each number, and the number's own tokens stay. One of two vectors replaces
 the embedding of that `<num>`:
 
-- f(x), which an encoder computes from the value x. It is for a *given* number: one that the caller marks as part of
-  the prompt, by `labels`, by `given_mask` or in `generate()`. `layout.py` has the rule.
+- f(x), which an encoder computes from the value x. It is for a *given* number: one in the prompt of `generate()`, one
+  that `labels` leave out (-100), or one that `given_mask` marks. `layout.py` has the rule.
 - proj(h), which the projection computes from the hidden state h just before `<num>`. It is for every other number,
-  which is *emitted*: the model is taken to write it, so f(x) would show it the answer.
+  which is *emitted*: the model is taken to write it, so f(x) would show it the answer. In a bare call all are emitted.
 
-h exists only after a pass, so `forward` may run the backbone twice: `needs_second_pass` says when. Pass one has f(x) at
-every number, and its cross-entropy is L_emb. Pass two has proj(h) at the emitted ones, and gives L_proj and the
-returned logits. L_rec is the cosine distance of proj(h) from a detached f(x), over the labelled numbers. Training
-minimises the weighted sum of these three, of any heads' terms, and of any digit losses (`loss_terms.py`).
+h exists only after a pass, so `forward` may run the backbone twice. A step of decoding never does, and for a whole text
+`needs_second_pass` decides. Pass one has f(x) at every number, and its cross-entropy is L_emb. Pass two has proj(h) at
+the emitted ones, and gives L_proj and the returned logits. L_rec is the cosine distance of proj(h) from a detached
+f(x). Training minimises the weighted sum of these three, of any heads' terms and of any digit losses (`loss_terms.py`).
 
 So an emitted value reaches no returned logit before its number has ended. After that it does, through the next
 number's h. Decoding never computes f(x) of an emitted number, so from the second one on it can differ from `forward`.
 
 The options that change this picture:
 
-- `projection=False`: one learned vector takes the place of proj(h). It needs no h, so pass one already has it.
-- `place_attention` and `emitted_places` tell each digit its place (units, tens, ...), and so need a number's length
-  before its digits. Pass one has the true length. For an emitted number, pass two has one that is predicted from h.
+- `projection=False`: the projection gives one learned vector in the place of proj(h), so pass one can have that.
+- `place_attention`, or the older `emitted_places`: either tells each digit its place (units, tens, ...), and so needs a
+  number's length before its digits. `config.predicts_lengths` is then true. Pass one has the true lengths, and pass two
+  has lengths predicted from h. With `projection=False` too, except that training with labels then stops after pass one.
 - `num_token=False`: there is no `<num>`, f(x) or head, but only a vector for the place of each given digit.
 - `given_digits=False`: the backbone gets a given number's `<num>` alone.
 """
@@ -64,16 +65,14 @@ from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import find_numbers, parse_numeral
 
 
-@eager
-def needs_second_pass(config: NumValueConfig, layout: Layout, training_with_labels: bool) -> bool:
-    """Whether pass one has seen something of an emitted number, its value or its length, that logits must not show."""
-    if not config.num_token:
-        return False
-    if not config.projection and not config.predicts_lengths:
-        return False  # it has seen neither
-    if not config.projection and training_with_labels:
-        return False  # it has seen true lengths, so `forward` returns the loss and no logits
-    # Under FSDP each pass gathers weights, so all processes must make as many, whatever their rows hold.
+@eager  # which keeps torch.compile out of it
+def needs_second_pass(config: NumValueConfig, layout: Layout, withholds_logits: bool) -> bool:
+    """Whether to run again, so that the returned logits show neither an emitted number's value nor its true length."""
+    if not config.num_token or not (config.projection or config.predicts_lengths):
+        return False  # pass one has seen neither
+    if withholds_logits:
+        return False  # `forward` returns only the loss of pass one
+    # Any process group counts, in case it is FSDP's: there each pass gathers weights, so all must make as many.
     return layout.any_emitted or torch.distributed.is_initialized()
 
 
@@ -156,7 +155,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
 
         Returns:
             A `NumValueOutput`. Its `loss` is the weighted sum of `loss_terms` in training mode, and
-            `loss_terms["proj"]` in eval mode. In training mode without `labels`, the logits refuse `backward()`.
+            `loss_terms["proj"]` in eval mode. In training mode without `labels`, the logits refuse `backward()`. With
+            `labels`, a model with `predicts_lengths` and `projection=False` trains in one pass, and returns no logits.
         """
         config, backbone, step = self.config, self.backbone, decoding_step
         cache = past_key_values if cache is None else cache
@@ -179,44 +179,44 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         text = input_ids, attention_mask, position_ids
         layout = Layout.read(self, *text, labels, given_mask, readable, document_starts)
         encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback, layout.given)
-        training_with_labels = backbone.training and labels is not None
-        two_passes = needs_second_pass(config, layout, training_with_labels)
-        hides_logits = training_with_labels and config.predicts_lengths and not config.projection
+        trains = backbone.training and labels is not None
+        withholds_logits = trains and config.predicts_lengths and not config.projection  # they would show true lengths
+        loss_only = loss_only or withholds_logits
+        two_passes = needs_second_pass(config, layout, withholds_logits)
 
         # With only a loss to return, logits are built at the labels alone.
         targets, needed, select = None, None, select or keeping(logits_to_keep)
         if labels is not None:
             targets = loss_terms.targets_of(self, labels, layout, digit_weights, num_items_in_batch)
-            if loss_only := loss_only or hides_logits:
-                needed, select = targets.counted, targets.select
+            needed, select = (targets.counted, targets.select) if loss_only else (None, select)
         inputs = build_inputs(self, layout, encoded, self._constant(layout), self._dropped(layout, needed, arguments))
-        wanted = Request(inputs, select, arguments)
+        request = Request(inputs, select, arguments)
 
-        # Pass one. Before a second pass its logits serve only L_emb, and without the projection nothing.
-        plan = SecondPassPlan(backbone, layout, wanted, needed) if two_passes else None
-        emb = two_passes and config.projection
-        request = plan.first(targets.select if emb and targets is not None else no_logits) if plan else wanted
+        # Pass one. If another follows, it needs logits only for L_emb, and keeps a cache that makes the other cheaper.
+        with_l_emb = two_passes and config.projection
+        if two_passes:
+            plan = SecondPassPlan(backbone, layout, request, needed)
+            request = plan.first_request(targets.select if with_l_emb and targets is not None else no_logits)
         first = last = run_backbone(backbone, request)
-        terms = {} if targets is None else loss_terms.of_first_pass(self, first, targets, emb=emb)
+        terms = {} if targets is None else loss_terms.of_first_pass(self, first, targets, emb=with_l_emb)
 
         # The projection and the heads read h, which has seen the values of the earlier numbers only.
         predicted = self._run_heads(layout, first.states, inputs.history)
         if targets is not None:
             terms |= loss_terms.of_heads(self, predicted, layout, encoded, targets)
 
-        # Pass two has proj(h) and the predicted length at each emitted number. The plan only makes it cheaper.
-        if plan:
+        # Pass two has proj(h) and the predicted length at each emitted number.
+        if two_passes:
             inputs = build_inputs(self, layout, encoded, predicted["projection"], inputs.dropped)
-            last = run_backbone(backbone, plan.second(inputs, first))
-        self.last_second_pass = report = plan.report if plan else _no_second_pass(layout)
+            last = run_backbone(backbone, plan.second_request(inputs, first))
+        self.last_second_pass = report = plan.report if two_passes else _no_second_pass(layout)
 
-        # A cache that only served the shared prefix is not returned.
-        output = (
-            {"logits": last.output["logits"]} if hides_logits or report.kind == "shared_prefix" else {**last.output}
-        )
+        # A cache that only served pass two is not returned, and none that has seen true lengths.
+        bare = withholds_logits or report.kind == "shared_prefix"
+        output = {"logits": last.output["logits"]} if bare else {**last.output}
         output |= _about_numbers(layout, encoded, predicted, output_number_states)
-        guessed = labels is None and given_mask is None and layout.any_emitted
-        save_decoding_state(output.get(CACHE), inputs, last.states, guessed)
+        unmarked = labels is None and given_mask is None and layout.any_emitted  # generate() refuses such a cache
+        save_decoding_state(output.get(CACHE), inputs, last.states, unmarked)
         if targets is not None:
             terms = loss_terms.of_last_pass(self, last, targets, terms, selected=loss_only)
             output |= {"loss": loss_terms.total(self, terms, targets), "loss_terms": terms}

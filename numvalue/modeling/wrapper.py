@@ -50,6 +50,12 @@ class WrapperConfig(PreTrainedConfig):
         self.embedding_size, self.embedding_rms, self.state_size = embedding_size, embedding_rms, state_size
         super().__init__(**kwargs)
 
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What is saved, less the backbone's folder: a shared checkpoint must not show its maker's paths."""
+        saved: dict[str, Any] = super().to_diff_dict()
+        (saved.get("text_config") or {}).pop("_name_or_path", None)
+        return saved
+
     def get_text_config(self, *args: Any, **kwargs: Any) -> PreTrainedConfig:
         """The config that holds `vocab_size` and the like, also where the backbone nests it once more."""
         return self if self.text_config is None else self.text_config.get_text_config(*args, **kwargs)

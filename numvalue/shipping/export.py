@@ -1,13 +1,12 @@
 """`numvalue export`: a checkpoint that stands alone."""
 
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
 from transformers.utils import ADAPTER_CONFIG_NAME
 
-from numvalue.folders import claimed, partial_path, unused
+from numvalue.folders import claimed, filling, unused
 from numvalue.loading import load
 from numvalue.lora.record import RECORD_FILE, Record
 from numvalue.modeling.card import add_usage
@@ -33,17 +32,11 @@ def export(source: str, out: Path, *, vllm: bool) -> None:
         model = model.merge_and_unload()
     if vllm:
         for_vllm.check(model.config)
-    with claimed(out):
-        (draft := partial_path(out / "model")).mkdir()
-        try:
-            tokenizer.save_pretrained(draft)
-            if vllm:
-                for_vllm.save(model, tokenizer, draft)
-            else:
-                model.save_pretrained(draft)
-            if isinstance(model.config, NumValueConfig) and not vllm:
-                add_usage(draft, adapter=False, options=vars(model.config))
-            for path in sorted(draft.iterdir(), key=lambda path: path.name in MODEL_MARKS):
-                path.rename(out / path.name)
-        finally:
-            shutil.rmtree(draft)
+    with claimed(out), filling(out, MODEL_MARKS) as draft:
+        tokenizer.save_pretrained(draft)
+        if vllm:
+            for_vllm.save(model, tokenizer, draft)
+        else:
+            model.save_pretrained(draft)
+        if isinstance(model.config, NumValueConfig) and not vllm:
+            add_usage(draft, adapter=False, options=vars(model.config))

@@ -44,10 +44,8 @@ def write_page(study: Study, found: Found, folder: Path, name: str) -> str:
         row.append(_mean([run.core_seconds / 60 for run in runs.values() if run.core_seconds is not None], ".1f"))
     header += ["Steps", "Minutes", "Core-minutes"]
     if any(run.parameters for runs in done.values() for run in runs.values()):
-        header, rows = (
-            [*header, "Parameters"],
-            [[*row, _size(runs)] for row, runs in zip(rows, done.values(), strict=True)],
-        )
+        header.append("Parameters")
+        rows = [[*row, _size(runs)] for row, runs in zip(rows, done.values(), strict=True)]
     parts = [f"# {_text(study.title or name)}", markdown_table(header, rows)]
     if study.longer:
         parts += _longer(study, done)

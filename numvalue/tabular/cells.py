@@ -29,10 +29,7 @@ _RESPELLED = [
         re.compile(r"^\D{0,2}[0-9]{1,3}(?: [0-9]{3})+(?:\.[0-9]+)?\D*$"),
         lambda match: re.sub(r"(?<=\d) (?=\d)", "", match[0]),
     ),
-    (
-        re.compile(r"^\D{0,2}[0-9]{1,2}(?:,[0-9]{2})+,[0-9]{3}(?![0-9])"),
-        lambda match: match[0].replace(",", ""),
-    ),  # lakhs
+    (re.compile(r"^\D{0,2}[0-9]{1,2}(?:,[0-9]{2})+,[0-9]{3}(?![0-9])"), lambda lakhs: lakhs[0].replace(",", "")),
 ]
 _AROUND = r"\s*(?:[^\w\s]{{1,2}} ?){{0,2}}(?:{})(?:[eE][-+]?[0-9]+)?[^0-9]{{0,12}}"  # a sign, a currency, a unit
 _GROUPED = r"[1-9][0-9]{0,2}[.,][0-9]{3}"

@@ -17,9 +17,8 @@ _POWERS, _TOLERATED_SKEW = (1.0, 0.5, 0.25), 1.0
 def place_of(rows: pd.DataFrame | pd.Series, at: int) -> str:
     """A row's name in a message. One from a file has its place there as its label."""
     label = rows.index[at]
-    return (
-        label if isinstance(label, str) and label.rpartition(" ")[0].endswith((", line", ", row")) else f"Row {label}"
-    )
+    from_file = isinstance(label, str) and label.rpartition(" ")[0].endswith((", line", ", row"))
+    return str(label) if from_file else f"Row {label}"
 
 
 def target_values(cells: pd.Series) -> np.ndarray:
@@ -32,11 +31,8 @@ def target_values(cells: pd.Series) -> np.ndarray:
         values = np.array([found[0] if found and rest in (usual, "+") else np.nan for found, rest in parts])
     if len(bad := np.flatnonzero(~np.isfinite(values))):
         text, others = texts_of(cells.iloc[bad[:1]])[0], f" So it is in {len(bad) - 1} more row(s)." * (len(bad) > 1)
-        remedy = (
-            "Choose a column of numbers without units"
-            if len(bad) == len(cells)
-            else "Write it like -1234.5, or remove the row"
-        )
+        one_row, all_rows = "Write it like -1234.5, or remove the row", "Choose a column of numbers without units"
+        remedy = all_rows if len(bad) == len(cells) else one_row
         problem = f"{shorten(text)} is not a finite number" if text else "is missing (NaN or empty)"
         raise NumValueError(f"{place_of(cells, int(bad[0]))}: the target {problem}.{others} {remedy}.")
     return values

@@ -13,7 +13,7 @@ from numvalue.inference.rows import Row
 from numvalue.numerals import DIGITS
 from numvalue.tabular.columns import Column
 from numvalue.tabular.prompts import END_TOKEN, MISSING_TOKEN, UNKNOWN_TOKEN, category_tokens, text_token
-from numvalue.tokenization.vocabulary import EOS, PAD
+from numvalue.tokenization.vocabulary import from_backend
 
 _PIECES = r" ?\p{Ll}+| ?[^ ]"  # only lower-case letters merge, so a code is read nearly by character
 _NOT_TEXT = re.compile(r"<[^ >]+>| -?[0-9.]+")
@@ -33,8 +33,7 @@ def table_tokenizer(columns: Sequence[Column], prompts: Sequence[str]) -> PreTra
     for place, column in enumerate(columns):
         marks += [text_token(place)] if column.categories is None else category_tokens(column, place).values()
     backend.add_tokens([AddedToken(mark, normalized=False) for mark in marks])
-    names = ["input_ids", "attention_mask"]
-    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token=PAD, eos_token=EOS, model_input_names=names)
+    return from_backend(backend)
 
 
 class Hiding(NamedTuple):

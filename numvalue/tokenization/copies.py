@@ -31,14 +31,9 @@ def with_backend(base: PreTrainedTokenizerBase, backend: Tokenizer) -> PreTraine
     It has the generic class, because those of GPT-2, Llama and Qwen rebuild their backend when they load.
     """
     named = base.special_tokens_map
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        extra_special_tokens=[token for token in base.all_special_tokens if token not in named.values()],
-        **named,
-        **{
-            name: copy.deepcopy(getattr(base, name)) for name in _KEPT_SETTINGS if getattr(base, name, None) is not None
-        },
-    )
+    extra = [token for token in base.all_special_tokens if token not in named.values()]
+    kept = {name: copy.deepcopy(value) for name in _KEPT_SETTINGS if (value := getattr(base, name, None)) is not None}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, extra_special_tokens=extra, **named, **kept)
 
 
 def refuse(tokenizer: PreTrainedTokenizerBase, reason: str, remedy: str) -> NoReturn:

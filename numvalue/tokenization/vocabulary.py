@@ -27,12 +27,8 @@ def build_tokenizer(texts: Iterable[str], *, vocab_size: int = 2048) -> PreTrain
 
 def tokenizer_of(texts: list[list[str]], vocab_size: int) -> PreTrainedTokenizerFast:
     """Each text comes as the parts between the places where an added token will stand."""
-    splitter = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(" ?[0-9]"), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    splitter = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(" ?[0-9]"), "isolated"), as_bytes])
     counts = Counter(piece for parts in texts for part in parts for piece, _ in splitter.pre_tokenize_str(part))
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     fixed = [PAD, EOS, *alphabet, *(f"Ġ{digit}" for digit in DIGITS)]
@@ -60,12 +56,12 @@ def tokenizer_of(texts: list[list[str]], vocab_size: int) -> PreTrainedTokenizer
     backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=True))  # whole phrases come first
     backend.pre_tokenizer = splitter
     backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        pad_token=PAD,
-        eos_token=EOS,
-        model_input_names=["input_ids", "attention_mask"],
-    )
+    return from_backend(backend)
+
+
+def from_backend(backend: Tokenizer) -> PreTrainedTokenizerFast:
+    names = ["input_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=backend, pad_token=PAD, eos_token=EOS, model_input_names=names)
 
 
 def _cut_at_numbers(text: str) -> list[str]:

@@ -16,6 +16,7 @@ from numvalue.eval.quantities import NUMERIC
 from numvalue.eval.report import METRICS
 from numvalue.training.data import loader_options
 from numvalue.training.fsdp import check_fsdp
+from numvalue.training.optimizer import adam_options
 from numvalue.training.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -84,9 +85,8 @@ def build_arguments(recipe: Recipe, folder: Path, *, evaluates: bool) -> Trainin
         values["torch_compile"] = False  # `RecipeTrainer` does it
     if cpu and processes.count() > 1:
         environment["ACCELERATE_TORCH_DEVICE"] = "cpu"  # not cpu:0, where torch.load cannot put an optimizer
-    with explaining(
-        "The recipe's training section needs mending:", "", ValueError, TypeError, RuntimeError, ImportError
-    ):
+    kinds = ValueError, TypeError, RuntimeError, ImportError
+    with explaining("The recipe's training section needs mending:", "", *kinds):
         with patch_environment(**environment):
             arguments = RunArguments(output_dir=str(folder), **values)
         _rehearse(arguments)
@@ -110,13 +110,7 @@ def _rehearse(arguments: TrainingArguments) -> None:
     set_seed(arguments.seed)
     DataLoader(TensorDataset(torch.zeros(1)), **loader_options(arguments))
     Trainer.get_optimizer_cls_and_kwargs(arguments, torch.nn.Linear(1, 1))  # imports the optimizer's package
-    optimizer = torch.optim.AdamW(
-        [torch.zeros(1, requires_grad=True)],
-        lr=arguments.learning_rate,
-        betas=(arguments.adam_beta1, arguments.adam_beta2),
-        eps=arguments.adam_epsilon,
-        weight_decay=arguments.weight_decay,
-    )
+    optimizer = torch.optim.AdamW([torch.zeros(1, requires_grad=True)], **adam_options(arguments))
     get_scheduler(arguments.lr_scheduler_type, optimizer, 0, max(arguments.max_steps, 1), arguments.lr_scheduler_kwargs)
     for tracker in get_reporting_integration_callbacks(arguments.report_to):
         tracker()

@@ -62,27 +62,21 @@ class MuonAdamW(torch.optim.AdamW):
                 weight.add_(shard_like(weight, step), alpha=-rate * max(1, outputs / inputs) ** 0.5)
 
 
+def adam_options(arguments: Any) -> dict[str, Any]:
+    rate, betas = arguments.learning_rate, (arguments.adam_beta1, arguments.adam_beta2)
+    return {"lr": rate, "betas": betas, "eps": arguments.adam_epsilon, "weight_decay": arguments.weight_decay}
+
+
 def muon_optimizer(model: Any, muon: Muon, arguments: Any) -> MuonAdamW:
     parts = split_parameters(model)
+    own = {"lr": muon.learning_rate, "weight_decay": muon.weight_decay, "muon_momentum": muon.momentum}
     groups: list[dict[str, Any]] = [  # Trainer logs the first one's rate
         {"params": [weight for weight in parts["rest"] if weight.ndim < 2], "weight_decay": 0.0},
         {"params": [weight for weight in parts["rest"] if weight.ndim >= 2]},
         {"params": parts["embeddings"], "lr": muon.embedding_learning_rate or arguments.learning_rate},
-        {
-            "params": parts["matrices"],
-            "lr": muon.learning_rate,
-            "weight_decay": muon.weight_decay,
-            "muon_momentum": muon.momentum,
-        },
+        {"params": parts["matrices"], **own},
     ]
-    optimizer = MuonAdamW(
-        groups,
-        lr=arguments.learning_rate,
-        betas=(arguments.adam_beta1, arguments.adam_beta2),
-        eps=arguments.adam_epsilon,
-        weight_decay=arguments.weight_decay,
-        foreach=True,
-    )
+    optimizer = MuonAdamW(groups, **adam_options(arguments), foreach=True)
     optimizer.transposed = frozenset(layer.weight for layer in model.modules() if isinstance(layer, Conv1D))
     return optimizer
 

@@ -33,9 +33,8 @@ logger = logging.getLogger(__name__)
 
 class PromptJob(Job):
     def __init__(self, recipe: Recipe, *, longer: bool) -> None:
-        with explaining(
-            "", "Those keys are under data. For raw text, name its column in data.text_column.", MissingColumn
-        ):
+        remedy = "Those keys are under data. For raw text, name its column in data.text_column."
+        with explaining("", remedy, MissingColumn):
             self.recipe, self.splits, self._longer = recipe, Splits.of(recipe), longer
         self.periodic = self.splits.periodic
         _check_metric(best_metric(recipe), self.periodic)

@@ -4,7 +4,6 @@ import hashlib
 import logging
 import platform
 import shlex
-import shutil
 from contextlib import AbstractContextManager
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +16,7 @@ from numvalue import processes
 from numvalue.data.corpus import files_of
 from numvalue.errors import NumValueError, explaining
 from numvalue.eval.report import LONGER_FILE, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, headline
-from numvalue.folders import drafted, in_use, naming_full_disk, partial_path, read_json, write_json, writing
+from numvalue.folders import drafted, filling, in_use, naming_full_disk, read_json, write_json, writing
 from numvalue.lora.record import hub_id
 from numvalue.modeling.card import ANY_NAME, CARD_FILE, usage
 from numvalue.pretrained import MODEL_MARKS
@@ -31,20 +30,8 @@ FORMAT_VERSION = 1
 RECIPE_FILE, RUN_FILE = "recipe.yaml", "run.json"
 _PACKAGES = ("numvalue", "torch", "transformers", "tokenizers")
 # What a resumed run may change, by how its key starts: how far it goes, and what it reports.
-_MAY_CHANGE = {
-    "training": (
-        "max_steps",
-        "num_train_epochs",
-        "save_",
-        "logging_",
-        "eval_",
-        "per_device_eval_",
-        "dataloader_num_workers",
-        "push_to_hub",
-        "hub_",
-    ),
-    "eval": LONGER_KEYS,
-}
+_LENGTH, _REPORTS = ("max_steps", "num_train_epochs"), ("save_", "logging_", "eval_", "per_device_eval_", "hub_")
+_MAY_CHANGE = {"training": (*_LENGTH, *_REPORTS, "push_to_hub", "dataloader_num_workers"), "eval": LONGER_KEYS}
 _SHARED = ("*.safetensors", "*.json", "*.jinja", "additional_chat_templates/*.jinja", "*.model", "merges.txt")
 _NAMED = (RECIPE_FILE, "modeling_numvalue.py")
 
@@ -118,17 +105,11 @@ def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokeni
 
     The config goes first and comes last, so a folder that has one holds a whole model.
     """
-    draft = partial_path(folder / "model")
-    with watching_disk(folder):
+    with watching_disk(folder), filling(folder, MODEL_MARKS) as draft:
         model.save_pretrained(draft)  # not trainer.save_model, which adds a pickle
         tokenizer.save_pretrained(draft)
-    for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, LONGER_FILE, PLOT_FILE, *MODEL_MARKS):
-        (folder / name).unlink(missing_ok=True)
-    for path in sorted(draft.iterdir(), key=lambda path: path.name in MODEL_MARKS):
-        if (folder / path.name).is_dir():  # a tokenizer's further chat templates
-            shutil.rmtree(folder / path.name)
-        path.replace(folder / path.name)
-    draft.rmdir()
+        for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, LONGER_FILE, PLOT_FILE, *MODEL_MARKS):
+            (folder / name).unlink(missing_ok=True)
 
 
 def write_plot(folder: Path, results: dict[str, Any], trained: tuple[int, int] | None) -> None:
@@ -157,9 +138,8 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
     if adapter or recipe.method.attaches:
         own_data = recipe.data.file or recipe.data.dataset or recipe.eval.file  # which a card must not give away
         prompt = None if own_data or results is None else results["predictions"][0]["prompt"]
-        lines.append(
-            usage(adapter=adapter, prompt=prompt, options=recipe.method.attach_options if name == "numvalue" else {})
-        )
+        options = recipe.method.attach_options if name == "numvalue" else {}
+        lines.append(usage(adapter=adapter, prompt=prompt, options=options))
     with writing(folder / CARD_FILE) as file:
         file.write("\n\n".join(lines) + "\n")
 

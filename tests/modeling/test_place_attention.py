@@ -13,11 +13,11 @@ from numvalue.modeling.numbers.digits import spelling_table
 from numvalue.modeling.numbers.layout import Layout
 from numvalue.modeling.place_attention.bias import GAIN
 from numvalue.modeling.place_attention.digit_roles import (
+    E_MARK,
     EXPONENT,
     FRACTION,
     OPENING,
     ROLES,
-    SCALE,
     WHOLE,
     WORD,
     DigitRoles,
@@ -54,7 +54,7 @@ def seen_by_backbone(model, **inputs):
         (
             "#/1/./5/e/-/3",
             -2,
-            [OPENING, WHOLE, FRACTION, FRACTION, SCALE, SCALE, EXPONENT],
+            [OPENING, WHOLE, FRACTION, FRACTION, E_MARK, E_MARK, EXPONENT],
             [-2, -3, -3, -4, -2, -2, -3],
         ),
         ("#/7/ 8/9", 1, [OPENING, WHOLE, WORD, WORD], [1, 0, 1, 1]),

@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from numvalue import NumValueError, NumValueRegressor
-from numvalue.tabular import fitting
+from numvalue.tabular import ensemble
 
 SMALL = {"backbone.config.num_hidden_layers": 1, "backbone.config.hidden_size": 16, "backbone.config.n_inner": 32}
 SMALL |= {"training.eval_steps": 1000, "training.learning_rate": 0.02, "training.muon.learning_rate": 0.03}
@@ -82,17 +82,17 @@ def test_it_learns_from_every_kind_of_cell_with_calibrated_intervals(fitted, tmp
 
 def test_it_stops_early_on_noise_and_keeps_its_best_weights(monkeypatch):
     rng = np.random.default_rng(0)
-    errors, judge = [], fitting._Stopper.on_evaluate
+    errors, error = [], ensemble._squared_error
 
-    def noted(stopper, *args, **kwargs):
-        errors.append((stopper._error(), stopper._error))
-        judge(stopper, *args, **kwargs)
+    def noted(*arguments):
+        errors.append((error(*arguments), arguments))
+        return errors[-1][0]
 
-    monkeypatch.setattr(fitting._Stopper, "on_evaluate", noted)
+    monkeypatch.setattr(ensemble, "_squared_error", noted)
 
     noise = small(400, overrides={**SMALL, "training.eval_steps": 5}).fit(rng.random((60, 3)), rng.normal(size=60))
 
-    seen, now = [error for error, _ in errors], errors[0][1]()
+    seen, now = [found for found, _ in errors], error(*errors[0][1])
     assert noise._ensemble.facts.steps[0] < 200 and now == pytest.approx(min(seen)) and now < seen[-1]
 
 

@@ -34,9 +34,8 @@ class SecondPass(NamedTuple):
 
 def _sharing(backbone: Any) -> tuple[str, bool]:
     """What in its architecture forbids any sharing, and whether each row may go on from a column of its own."""
-    if not backbone._supports_default_dynamic_cache() or not {
-        type(layer) for layer in DynamicCache(config=backbone.config).layers
-    } <= {DynamicLayer, DynamicSlidingWindowLayer}:
+    layers = DynamicCache(config=backbone.config).layers if backbone._supports_default_dynamic_cache() else None
+    if layers is None or not set(map(type, layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
         return "the backbone keeps a state that cannot be wound back", False
     if any(hasattr(module, "create_position_ids_from_input_ids") for module in backbone.modules()):
         return "the backbone counts positions otherwise after a cache", False  # RoBERTa's kind
@@ -134,9 +133,7 @@ class SharedPrefix:
         else:
             before = self.columns[:, :1] + torch.arange(-self.length, 0, device=self.columns.device)
             for layer in self.cache.layers:
-                layer.keys, layer.values = (
-                    self._moved(each, before.clamp(min=0)) for each in (layer.keys, layer.values)
-                )
+                layer.keys, layer.values = self._moved(layer.keys, before), self._moved(layer.values, before)
             seen = torch.cat([before, self.columns], 1)
             at, real = (self.rows, seen.clamp(min=0)), seen >= 0
             mask = real.long() if mask is None else mask[at] * real
@@ -146,10 +143,10 @@ class SharedPrefix:
         return inputs._replace(ids=ids, mask=mask, positions=positions, vectors=vectors, history=history)
 
     def _moved(self, cached: Tensor, columns: Tensor) -> Tensor:
-        """(B, heads, T, D) to (R, heads, P, D), at `columns` (R, P)."""
+        """(B, heads, T, D) to (R, heads, P, D), at `columns` (R, P). A negative one gets the first."""
         _, heads, total, _ = cached.shape
         lines = self.rows * heads + torch.arange(heads, device=columns.device)
-        index = (lines[:, :, None] * total + columns[:, None]).to(cached.device)
+        index = (lines[:, :, None] * total + columns.clamp(min=0)[:, None]).to(cached.device)
         return cached.flatten(0, 2).index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
@@ -166,12 +163,12 @@ class SecondPassPlan:
         self.report = SecondPass("full", (dropped.columns if dropped else layout.ids).numel(), reason)
 
     @eager
-    def first(self, select: Select) -> Request:
+    def first_request(self, select: Select) -> Request:
         caching = {CACHE: self._prefix.cache if self._prefix else None, "use_cache": bool(self._prefix)}
         return Request(self._wanted.inputs, select, {**self._wanted.arguments, **caching})
 
     @eager
-    def second(self, inputs: BackboneInputs, first: Pass) -> Request:
+    def second_request(self, inputs: BackboneInputs, first: Pass) -> Request:
         first.output["logits"] = None  # so that the two passes' logits are never in memory together
         _, select, arguments = self._wanted
         if (prefix := self._prefix) and not prefix.is_filled(inputs.ids.shape[1]):

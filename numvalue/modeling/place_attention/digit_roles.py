@@ -1,10 +1,7 @@
 """Each token's role: the part of a number that it is, and its place in that number.
 
-A number's *length* is its count of whole digits plus its exponent: 3 for `305.2` and for `3.052e2`. The digits count
-down from it, so that units have the place 0:
-
-    token   <num>  3  0  5  .   2  +  <num>  1  7  =
-    place     3    2  1  0  0  -1  3    2    1  0  3
+A number's *length* is its count of whole digits plus its exponent: 3 for `305.2` and for `3.052e2`, and 1 for `0.05`.
+That is the place of its `<num>`, one above its first digit. A point or a comma has the place of the digit before it.
 
 The lengths are passed in. All else is read from the tokens so far, by a small automaton, so no role depends on a later
 token: that of `5.` cannot tell whether it goes on as `5.2`.
@@ -20,16 +17,16 @@ from numvalue.devices import to_host, upload
 from numvalue.modeling.backbone.inputs import BackboneInputs
 from numvalue.numerals import DIGITS, MARKER, MINUS_SIGNS, OPENING_MARKS
 
-#: The parts. A sign or a space after `<num>` is OPENING too. The point is FRACTION, and the `e` is SCALE.
-WORD, OPENING, WHOLE, FRACTION, SCALE, EXPONENT = range(6)
+#: The parts. A sign or a space after `<num>` is OPENING too. The point is FRACTION, and the `e` is E_MARK.
+WORD, OPENING, WHOLE, FRACTION, E_MARK, EXPONENT = range(6)
 ROLES = "digit_roles"  #: their name in a `History`
 RECENT = 4  # numbers whose lengths are remembered
 
 _GOES_ON = {
     OPENING: {OPENING_MARKS: OPENING, DIGITS: WHOLE, ".": FRACTION},
-    WHOLE: {f"{DIGITS},": WHOLE, ".": FRACTION, "eE": SCALE},
-    FRACTION: {DIGITS: FRACTION, "eE": SCALE},
-    SCALE: {f"+{MINUS_SIGNS}": SCALE, DIGITS: EXPONENT},
+    WHOLE: {f"{DIGITS},": WHOLE, ".": FRACTION, "eE": E_MARK},
+    FRACTION: {DIGITS: FRACTION, "eE": E_MARK},
+    E_MARK: {f"+{MINUS_SIGNS}": E_MARK, DIGITS: EXPONENT},
     EXPONENT: {DIGITS: EXPONENT},
 }
 
@@ -49,12 +46,12 @@ class DigitRoles(NamedTuple):
 
     @property
     def is_digit(self) -> Tensor:
-        """The point counts as one, at the place of the digit before it."""
+        """A point or a comma counts as a digit."""
         return (self.part == WHOLE) | (self.part == FRACTION)
 
     @property
     def place(self) -> Tensor:
-        """A token of several digits has its last one's. A word stands above the longer of the last two numbers."""
+        """A token of several digits has its last one's. A word such as `=` looks to the operands' first digits."""
         return torch.where(self.part == WORD, self.recent[..., :2].amax(-1), self.recent[..., 0] - self.rank)
 
 
@@ -77,7 +74,7 @@ class RoleReader:
             self._digits += np.isin(byte, list(DIGITS.encode()))
         parts = np.arange(len(after_byte))[:, None]
         self._inside = (self._after != WORD) & ~self._opens  # whether the token goes on with a number
-        self._counts_on = self._inside & ((self._after >= SCALE) == (parts >= SCALE))
+        self._counts_on = self._inside & ((self._after >= E_MARK) == (parts >= E_MARK))
         self._digits *= self._inside
 
     def read(self, inputs: BackboneInputs, lengths: Tensor | None, before: Tensor | None) -> Tensor:

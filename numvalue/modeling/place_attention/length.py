@@ -1,4 +1,4 @@
-"""Predicts an emitted number's length from those of the numbers before it, so the choice is the same at any size."""
+"""Predicts an emitted number's length. The lengths before it give the candidates, and the hidden state chooses one."""
 
 from typing import NamedTuple
 
