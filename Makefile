@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-lowest lint install
 
 ## Train nupa-quick from scratch in a new folder under runs/, and score it on unseen prompts.
 demo: install
@@ -13,6 +13,16 @@ test: export MALLOC_MMAP_MAX_ = 0
 test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+## The tests on the lowest versions that pyproject.toml declares, less the extra `serve`, which needs a later transformers.
+test-lowest: UV = $(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest/bin/python
+test-lowest:
+	$(PYTHON) -m venv --clear $(VENV)-lowest
+	$(VENV)-lowest/bin/python -m pip install --quiet uv
+	$(UV) --resolution lowest-direct --editable '.[peft,trl,lm-eval,tables,datasets]'
+	$(UV) bitsandbytes hypothesis ntloss pytest pytest-xdist
+	touch $(VENV)-lowest/.installed
+	$(MAKE) test VENV=$(VENV)-lowest
 
 lint: install
 	$(BIN)/ruff check .
