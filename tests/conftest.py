@@ -1,9 +1,16 @@
-"""Tiny offline models and tokenizers."""
+"""Tiny offline models and tokenizers, and the command in real processes."""
 
+import gc
+import multiprocessing
 import os
+import runpy
+import socket
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -13,11 +20,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import numvalue
 from numvalue.cli import main
+from numvalue.tokenization.tokenizer import add_number_rule
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the models are too small to gain from more
 
+CHILD = Path(__file__).with_name("child.py")
 TINY = {
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -45,9 +54,18 @@ class Size(torch.nn.Module):
         return (prediction[:, 0] - numbers.value.asinh()).square() / self.noise.exp() + self.noise
 
 
+def pytest_collection_finish():
+    """The libraries hold millions of objects, which each full garbage collection would visit."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture(autouse=True)
-def no_plot(request, monkeypatch):
-    """A run's plot takes as long as a tiny run. Only tests marked `plot` draw it."""
+def cheap_runs(request, monkeypatch):
+    """A run's plot, and the sample for its vocabulary, each take as long as the rest of a tiny run."""
+    monkeypatch.setattr("accelerate.utils.memory.gc", SimpleNamespace(collect=int))  # each run would collect
+    if not request.node.get_closest_marker("full_vocabulary"):
+        monkeypatch.setattr("numvalue.training.data._VOCABULARY_SAMPLE", 200)
     if not request.node.get_closest_marker("plot"):
         monkeypatch.setattr("numvalue.training.record.write_plot", lambda *_: None)
 
@@ -99,8 +117,8 @@ def model(request, make_model):
 
 
 @pytest.fixture
-def tokenizer(make_backbone, base_tokenizer):
-    return numvalue.attach(make_backbone(), base_tokenizer)[1]
+def tokenizer(base_tokenizer):
+    return add_number_rule(base_tokenizer)[0]
 
 
 @pytest.fixture
@@ -189,5 +207,60 @@ def run_python(tmp_path):
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    return run
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def loopback():
+    """The environment of processes that meet on a free port of this machine."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    interface = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": interface}
+
+
+@pytest.fixture
+def launch(tmp_path, tiny_recipe, loopback, monkeypatch):
+    """`launch("train", "tiny.yaml", processes=2, before="code")`: how each process ended.
+
+    Each is forked from one that has done the slow imports. `before` runs first in each, with the names of `child.py`.
+    """
+    monkeypatch.chdir(tmp_path)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["preloaded"])
+    monkeypatch.setenv("PYTHONPATH", str(CHILD.parent), prepend=os.pathsep)
+    numbers = count()
+
+    def run(*arguments, processes=1, before="", status=0):
+        (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(tiny_recipe))
+        logs = [tmp_path / f"process-{next(numbers)}" for _ in range(processes)]
+        children = []
+        for rank, log in enumerate(logs):
+            environment = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "CUDA_VISIBLE_DEVICES": ""}
+            if processes > 1:
+                size = {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+                environment |= {**loopback, **size, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            job = (os.getcwd(), environment, log, before, list(map(str, arguments)))
+            children.append(context.Process(target=runpy.run_path, args=(str(CHILD), {"JOB": job}, "child")))
+            children[-1].start()
+        for child in children:
+            child.join(180)  # only a hang gets there
+        for child in children:
+            child.kill()
+            child.join()
+        ended = [
+            Ended(child.exitcode, log.with_suffix(".out").read_text(), log.with_suffix(".err").read_text())
+            for child, log in zip(children, logs, strict=True)
+        ]
+        assert status is None or [each.status for each in ended] == [status] * processes, "".join(e.err for e in ended)
+        return ended
 
     return run

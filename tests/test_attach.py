@@ -84,9 +84,10 @@ def test_loading_options_reach_the_backbone(saved, encode):
     assert model(**encode(ROW)).loss.isfinite()
 
 
-def test_a_process_that_never_imported_numvalue_loads_and_saves_again(saved, encode, run_python, tmp_path):
+def test_a_process_without_extras_that_never_imported_numvalue_loads_and_saves(saved, encode, run_python, tmp_path):
     code = """
-import sys, torch
+import importlib, sys, torch
+sys.modules.update(trl=None, peft=None, lm_eval=None, datasets=None)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 try:
     AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=False)
@@ -98,9 +99,17 @@ tokenizer = AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True)
 assert not {"numvalue.training", "numvalue.eval"} & set(sys.modules)
 model.save_pretrained("again")
 print(model(**tokenizer("12 + 7 = 19", return_tensors="pt")).logits[0, -1].tolist())
+sys.modules["numvalue"].score, sys.modules["numvalue"].evaluate
+for name in ("trl", "lm_eval"):
+    try:
+        importlib.import_module(f"numvalue.integrations.{name}")
+    except ImportError as error:
+        print(error)
 """
-    logits = torch.tensor(json.loads(run_python(code, saved)))
+    shown, trl, harness = run_python(code, saved).splitlines()
 
+    assert "pip install 'PATH_TO_CLONE[trl]'" in trl and "numvalue[lm-eval] @ git+" in harness
+    logits = torch.tensor(json.loads(shown))
     assert_close(logits, numvalue.load(saved)[0](encode(("12 + 7 = 19", ""))["input_ids"]).logits[0, -1])
     assert [path.name for path in (tmp_path / "again").glob("*.py")] == ["modeling_numvalue.py"]
     before, after = (json.loads((folder / "config.json").read_text()) for folder in (saved, tmp_path / "again"))
@@ -126,7 +135,7 @@ def test_a_model_without_its_token_table_says_so(make_model, encode):
 @pytest.mark.parametrize("key", ["format_version", "grammar_version"])
 def test_a_newer_format_is_refused_by_name(saved, key):
     config = json.loads((saved / "config.json").read_text())
-    assert config[key] == 1
+    assert config[key] == 2
     (saved / "config.json").write_text(json.dumps({**config, key: 3}))
 
     with pytest.raises(NumValueError, match=f"{key} is 3"):
@@ -204,27 +213,12 @@ def test_mistakes_are_refused_before_the_backbone_changes(make_backbone, make_mo
     assert backbone.config.vocab_size == len(base_tokenizer)
 
 
-@pytest.mark.hub
-def test_distilgpt2_trains_saves_and_generates_in_a_new_process(tmp_path, run_python):
-    torch.manual_seed(0)
-    model, tokenizer = numvalue.attach("distilbert/distilgpt2")
-    ids = tokenizer("12.5 + 7 = 19.5" + tokenizer.eos_token, return_tensors="pt")["input_ids"]
-    labels = ids.clone()
-    labels[:, : len(tokenizer.encode("12.5 + 7 ="))] = -100
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=3e-4, fused=True)
-    for _ in range(12):
-        model(ids, labels=labels).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(tmp_path / "tuned")
-    tokenizer.save_pretrained(tmp_path / "tuned")
+def test_a_saved_config_does_not_show_the_backbones_folder(make_backbone, base_tokenizer, tmp_path):
+    make_backbone().save_pretrained(tmp_path / "private")
 
-    code = """
-import numvalue
-model, tokenizer = numvalue.load("tuned")
-print(tokenizer.decode(model.generate(**tokenizer("12.5 + 7 =", return_tensors="pt"), max_new_tokens=8)[0]))
-"""
-    assert run_python(code).strip() == "<num>12.5 +<num> 7 =<num> 19.5<|endoftext|>"
+    numvalue.attach(tmp_path / "private", base_tokenizer)[0].save_pretrained(tmp_path / "shared")
+
+    assert "private" not in (tmp_path / "shared/config.json").read_text()
 
 
 @pytest.mark.parametrize(

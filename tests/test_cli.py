@@ -52,23 +52,14 @@ def test_eval_reads_a_file_with_the_runs_column_names_or_the_usual_ones(cli, tmp
     assert "no header names the column 'q'" in cli("eval", "run", "--data", "other.csv", status=2).err
 
 
-def test_a_plugin_brings_its_encoder_to_each_command(cli, tmp_path, run_python):
+def test_a_plugin_brings_its_encoder_to_each_command(cli, tmp_path, launch):
     (tmp_path / "first_digit.py").write_text(PLUGIN)
     cli("train", "tiny.yaml", "--out", "run", "--set", "method.encoder=first-digit", "--plugin", "first_digit")
 
-    code = """
-import numvalue
-from numvalue.cli import main
-for extra in ([], ["--plugin", "first_digit.py"]):
-    try:
-        main(["generate", "run", "1 + 1 =", *extra])
-    except SystemExit as stop:
-        print("status", stop.code)
-"""
-    assert [line for line in run_python(code).splitlines() if line.startswith("status")] == [
-        "status 2",
-        "status 0",
-    ]
+    (without,) = launch("generate", "run", "1 + 1 =", status=2)
+    launch("generate", "run", "1 + 1 =", "--plugin", "first_digit.py")
+
+    assert "There is no encoder 'first-digit'" in without.err
 
 
 @pytest.mark.parametrize(

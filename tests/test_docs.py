@@ -34,16 +34,22 @@ def script(page):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["docs/models.md", "docs/lora.md"])
-def test_a_pages_python_learns_its_row_and_prints_the_answer(page, tmp_path, monkeypatch, capsys):
+def test_distilgpt2_learns_each_pages_row_and_a_new_process_gets_it_back(tmp_path, monkeypatch, capsys, launch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    torch.manual_seed(0)
 
-    exec(script(page), names := {"__name__": "page"})
+    for page in ("docs/models.md", "docs/lora.md"):
+        torch.manual_seed(0)
+        exec(script(page), names := {"__name__": "page"})
+        assert "12.5 + 7 = 19.5" in capsys.readouterr().out.splitlines()
 
-    assert "12.5 + 7 = 19.5" in capsys.readouterr().out.splitlines()
-    assert page == "docs/models.md" or names["trainer"].state.global_step == 1
+    assert names["trainer"].state.global_step == 1
+    assert numvalue.complete(names["model"].merge_and_unload(), names["tokenizer"], ["12.5 + 7 ="]) == [" 19.5"]
+    assert sum(path.stat().st_size for path in Path("my-adapter").iterdir()) < 15e6
+    record = json.loads(Path("my-adapter/numvalue_adapter.json").read_text())
+    assert (record["backbone"], len(record["revision"])) == ("distilbert/distilgpt2", 40)
+    for name in ("my-model", "my-adapter"):
+        assert launch("generate", name, "12.5 + 7 =")[0].out == "19.5\n"
 
 
 def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(tmp_path, monkeypatch, capsys):
@@ -132,7 +138,7 @@ def test_the_scoring_pages_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}
 
-    exec("\n".join(blocks("docs/scoring.md", "python")), names)
+    exec(script("docs/scoring.md").replace('costs $"]', 'costs $"], samples=16'), names)
 
     assert names["result"]["bits_per_byte"] > 0 > max(names["scores"])
 

@@ -1,7 +1,6 @@
 """The scripts in `examples/`, and the GPU checks, at toy size."""
 
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -39,13 +38,16 @@ def test_an_example_trains_and_saves_a_model(script, printed, make_backbone, tmp
     assert not torch.allclose(before, after, atol=1e-3)
 
 
-def test_the_gpu_checks_pass_at_toy_size():
-    command = [sys.executable, ROOT / "benchmarks/gpu.py", "checks", "libraries", "speed", "--toy", "--backend=eager"]
+def test_the_gpu_checks_pass_at_toy_size(launch):
+    before = f"""
+import runpy
+sys.path.insert(0, {str(ROOT / "benchmarks")!r})
+sys.argv[1:] = arguments
+runpy.run_module("gpu", run_name="__main__")
+"""
+    (done,) = launch("checks", "libraries", "speed", "--toy", "--backend=eager", before=before)
 
-    done = subprocess.run(command, capture_output=True, text=True)
-
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert "| Toy | gru |" in done.stdout and "| yes |" in done.stdout
+    assert "| Toy | gru |" in done.out and "| yes |" in done.out
 
 
 @pytest.fixture

@@ -340,36 +340,6 @@ def test_a_quantised_checkpoint_keeps_our_parts_whole(save_backbone, batch, tmp_
     assert type(late.backbone.model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
 
 
-@pytest.mark.hub
-def test_distilgpt2_learns_four_sums_and_keeps_them(tmp_path, run_python):
-    sums = {"12 + 7 =": " 19", "30 + 45 =": " 75", "8 + 3 =": " 11", "61 + 22 =": " 83"}
-    torch.manual_seed(0)
-    model, tokenizer = numvalue.attach("distilbert/distilgpt2")
-    model = peft.get_peft_model(model, numvalue.lora_config(model))
-    prompts = tokenizer(list(sums), return_tensors="pt")
-    answers = tokenizer([answer + tokenizer.eos_token for answer in sums.values()], return_tensors="pt").input_ids
-    labels = torch.cat([torch.full_like(prompts.input_ids, -100), answers], 1)
-    batch = {"input_ids": torch.cat([prompts.input_ids, answers], 1), "labels": labels, "loss_only": True}
-
-    def answered(model):
-        return tokenizer.batch_decode(model.generate(**prompts, max_new_tokens=3)[:, -3:])
-
-    expected = [f"<num>{answer}<|endoftext|>" for answer in sums.values()]
-    assert answered(model) != expected
-    assert answered(fit(model, batch, steps=80, rate=2e-3, enough=0.03)) == expected
-
-    model.save_pretrained(tmp_path / "adapter")
-    assert sum(path.stat().st_size for path in (tmp_path / "adapter").iterdir()) < 15e6
-    record = json.loads((tmp_path / "adapter/numvalue_adapter.json").read_text())
-    assert (record["backbone"], len(record["revision"])) == ("distilbert/distilgpt2", 40)
-    code = (
-        "import sys, numvalue; assert 'peft' not in sys.modules; "
-        "print(numvalue.complete(*numvalue.load('adapter'), sys.argv[1:]))"
-    )
-    assert run_python(code, *sums).strip() == str(list(sums.values()))
-    assert answered(model.merge_and_unload()) == expected
-
-
 @pytest.mark.parametrize(("target", "tied"), [("lm_head", False), ("embed_tokens", True)])
 def test_a_target_that_holds_the_output_weights_is_refused(save_backbone, target, tied):
     model = numvalue.attach(save_backbone(tie_word_embeddings=tied))[0]

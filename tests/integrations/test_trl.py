@@ -169,23 +169,6 @@ def test_fused_heads_are_refused_by_the_model(make_model, tokenizer):
         make_model()(ids, labels=ids, skip_logits=True)
 
 
-def test_the_extras_are_imported_only_by_their_adapters(run_python):
-    code = """
-import importlib, sys
-sys.modules.update(trl=None, peft=None, lm_eval=None, datasets=None)
-import numvalue
-numvalue.score, numvalue.evaluate
-for name in ("trl", "lm_eval"):
-    try:
-        importlib.import_module(f"numvalue.integrations.{name}")
-    except ImportError as error:
-        print(error)
-"""
-    printed = run_python(code)
-
-    assert "pip install 'PATH_TO_CLONE[trl]'" in printed and "numvalue[lm-eval] @ git+" in printed
-
-
 def test_a_mixture_of_experts_keeps_its_balance_loss(make_model, make_backbone, make_trainer):
     trainer = make_trainer(
         make_model(make_backbone("mixtral", num_local_experts=2, router_aux_loss_coef=0.5)), logging_steps=1

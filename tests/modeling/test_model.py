@@ -64,6 +64,24 @@ def test_an_answers_digits_change_no_logit_before_them(model, answered, training
     assert_close(before[:, :-1], logits(" 19/47")[:, :-1], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("projection", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"encoder": "constant", "place_attention": {"shared_position": False, "relative_length": False}},
+        {"place_attention": {"bias": False}, "heads": {"size": 1}},
+        {"place_values": True, "emitted_places": True, "second_pass": "full"},
+        {"encoder": "quantile", "given_digits": False, "heads": {"mixture": 1, "size": 1}},
+    ],
+)
+def test_with_any_option_an_answers_length_changes_no_logit_before_it(make_model, answered, options, projection):
+    model = make_model(**options, projection=projection)
+
+    short, long = (model(**answered(answer)).logits for answer in (" 19", " 1985.5"))
+
+    assert_close(short, long[:, : short.shape[1]], rtol=0, atol=1e-5)
+
+
 def test_a_given_value_reaches_the_logits_at_its_num(model, encode):
     first, second = (model(**encode((f"x {value} =", " 1"))).logits[0, 1] for value in (12, 85))
 

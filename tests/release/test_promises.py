@@ -66,6 +66,7 @@ def test_a_stored_run_on_text_gets_its_recorded_score(version, capsys):
     assert json.loads(capsys.readouterr().out) | {"seen_in_training": 0} == pytest.approx(recorded, rel=1e-4)
 
 
+@pytest.mark.full_vocabulary
 def test_a_stored_recipe_trains(version):
     run = numvalue.train("run/recipe.yaml", out="again", overrides={"training.max_steps": 1, "eval.longer_lengths": []})
 

@@ -18,7 +18,6 @@ ONE_PASS = {
 def train(tiny_recipe, tmp_path, monkeypatch):
     """A run's model. With a `backend` it is compiled by that, in place of the slow C++ one."""
     compile_ = torch.compile
-    monkeypatch.setattr("numvalue.training.data._VOCABULARY_SAMPLE", 50)
 
     def run(backend=None, **overrides):
         monkeypatch.setattr(torch, "compile", lambda forward, **options: compile_(forward, backend=backend, **options))

@@ -63,6 +63,7 @@ def words(tmp_path, tiny_recipe):
     tiny_recipe["method"].update(overflow="fallback", max_digits=3)
 
 
+@pytest.mark.full_vocabulary
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_a_launcher_trains_the_stream_as_one_process_does(tiny_recipe, loopback, tmp_path, monkeypatch, launcher):
     monkeypatch.chdir(tmp_path)
