@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 from torch.testing import assert_close
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
@@ -16,6 +18,7 @@ smollm3 glm4 xglm biogpt ctrl nemotron exaone4 minicpm3"""
 EXPERTS = "qwen2_moe qwen3_moe phimoe mixtral granitemoe olmoe deepseek_v3 gpt_oss llama4_text"
 RECURRENT = "mamba mamba2 falcon_mamba rwkv recurrent_gemma jamba bamba falcon_h1 lfm2 qwen3_next qwen3_5_text"
 UNPACKED = "bloom mpt"  # these too cannot keep packed documents apart
+OLDER = Version(transformers.__version__) < Version("5.27")  # in which more families are refused
 
 # A family takes those of these keys that its config has.
 SIZES = {
@@ -111,7 +114,7 @@ def test_a_family_attaches_trains_generates_and_reloads(family, base_tokenizer, 
 
     texts = [torch.tensor([tokenizer.encode(prompt + answer)]) for prompt, answer in ROWS[:2]]
     packed = torch.cat(texts, 1), None, torch.cat([torch.arange(each.shape[1]) for each in texts])[None]
-    assert bool(packing.obstacle(model)) == (family in f"{RECURRENT} {UNPACKED}".split())
+    assert bool(packing.obstacle(model)) == (family in f"{RECURRENT} {UNPACKED}".split()) or OLDER
     if not packing.obstacle(model):
         assert_close(model.eval()(*packed).logits[:, texts[0].shape[1] :], model(texts[1]).logits, atol=2e-4, rtol=1e-3)
 
@@ -142,6 +145,8 @@ def test_a_family_drops_given_digits(family, base_tokenizer, encode):
 
 @pytest.mark.parametrize("family", "gpt2 gpt_neox gptj opt gemma3_text mistral deepseek_v3 gpt_oss lfm2".split())  # noqa: SIM905
 def test_a_family_takes_place_attention(family, base_tokenizer, encode, tmp_path):
+    if OLDER and family == "gptj":
+        pytest.skip("this transformers passes no bias to GPT-J's layers, so attach refuses it")
     backbone = tiny(family, len(base_tokenizer))
     words = torch.tensor([base_tokenizer.encode("it is so and so")])
     before = copy.deepcopy(backbone)(input_ids=words).logits

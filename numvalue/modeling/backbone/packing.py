@@ -1,7 +1,9 @@
 """Packed rows: several documents in one row, each with `position_ids` that start again."""
 
 import inspect
+from contextlib import nullcontext
 from typing import Any, NamedTuple
+from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,6 +18,7 @@ from numvalue.modeling.configuration import drops_digits
 from numvalue.modeling.workarounds import CACHE, eager
 
 _VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_CHUNK = "attention_chunk_size"
 _KEEPS_APART: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()  # by backbone
 
 
@@ -71,7 +74,9 @@ def _keeps_apart(backbone: Any) -> bool:
     """Found by trying. No gradient may lead from a second document to the first, and that is exact in any dtype."""
     if "position_ids" not in inspect.signature(backbone.forward).parameters:
         return False
-    with torch.inference_mode(False), torch.enable_grad(), probing(backbone, plainly=True):
+    config = backbone.config.get_text_config()  # chunks must start again with a document, which small ones show
+    small = patch.object(config, _CHUNK, 2) if getattr(config, _CHUNK, None) else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), probing(backbone, plainly=True), small:
         embedding = backbone.get_input_embeddings()
         ids = torch.arange(2, 8, device=embedding.weight.device)[None]
         added = torch.zeros_like(embedding(ids)).requires_grad_()
@@ -79,5 +84,7 @@ def _keeps_apart(backbone: Any) -> bool:
             run_backbone(backbone, Request(BackboneInputs(ids, None, each))).states for each in (None, ids - 2)
         )
         states = run_backbone(backbone, Request(BackboneInputs(ids, None, (ids - 2) % 3, added))).states
+        second = run_backbone(backbone, Request(BackboneInputs(ids[:, 3:]))).states
         (gradient,) = torch.autograd.grad(states[:, 3:].float().sin().sum(), added)
-    return torch.allclose(alone, counted, atol=1e-3) and not gradient[:, :3].any()
+    same = (states[:, 3:] - second).float().norm() <= 0.1 * second.float().norm()
+    return bool(same) and torch.allclose(alone, counted, atol=1e-3) and not gradient[:, :3].any()

@@ -35,7 +35,8 @@ class SecondPass(NamedTuple):
 def _sharing(backbone: Any) -> tuple[str, bool]:
     """What in its architecture forbids any sharing, and whether each row may go on from a column of its own."""
     layers = DynamicCache(config=backbone.config).layers if backbone._supports_default_dynamic_cache() else None
-    if layers is None or not set(map(type, layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
+    recurrent = "recurrent" in getattr(backbone.config, "block_types", ())  # transformers 5.17 has it outside the cache
+    if recurrent or layers is None or not set(map(type, layers)) <= {DynamicLayer, DynamicSlidingWindowLayer}:
         return "the backbone keeps a state that cannot be wound back", False
     if any(hasattr(module, "create_position_ids_from_input_ids") for module in backbone.modules()):
         return "the backbone counts positions otherwise after a cache", False  # RoBERTa's kind
