@@ -9,7 +9,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from numvalue import data, losses, memorisation
 from numvalue.attach import attach
-from numvalue.baselines.model import RivalConfig, RivalForCausalLM
+from numvalue.baselines.model import RivalForCausalLM
+from numvalue.calculator.attach import attach_calculator
+from numvalue.calculator.mixture import Calculation
+from numvalue.calculator.model import CalculatorForCausalLM
 from numvalue.errors import NumValueError
 from numvalue.loading import load
 from numvalue.lora.config import lora_config
@@ -27,12 +30,15 @@ if TYPE_CHECKING:
     from numvalue.eval.runner import evaluate
     from numvalue.inference.complete import complete
     from numvalue.inference.distribution import NumberDistribution, predict_numbers
+    from numvalue.inference.explain import explain
     from numvalue.inference.scoring import perplexity, score
     from numvalue.tabular.regressor import NumValueRegressor
     from numvalue.training.run import train
 
 __version__ = version("numvalue")
 __all__ = [
+    "Calculation",
+    "CalculatorForCausalLM",
     "NumValueConfig",
     "NumValueError",
     "NumValueForCausalLM",
@@ -40,10 +46,12 @@ __all__ = [
     "NumberDigits",
     "NumberDistribution",
     "attach",
+    "attach_calculator",
     "build_tokenizer",
     "complete",
     "data",
     "evaluate",
+    "explain",
     "find_numbers",
     "load",
     "lora_config",
@@ -61,9 +69,9 @@ __all__ = [
 if find_spec("sklearn"):  # or else `import *` would need the tables extra
     __all__ += ["NumValueRegressor"]
 
-for _config, _model in ((NumValueConfig, NumValueForCausalLM), (RivalConfig, RivalForCausalLM)):
-    AutoConfig.register(_config.model_type, _config, exist_ok=True)
-    AutoModelForCausalLM.register(_config, _model, exist_ok=True)
+for _model in (NumValueForCausalLM, CalculatorForCausalLM, RivalForCausalLM):
+    AutoConfig.register(_model.config_class.model_type, _model.config_class, exist_ok=True)
+    AutoModelForCausalLM.register(_model.config_class, _model, exist_ok=True)
 
 # Imported on first use: loading a checkpoint needs none of them.
 _LAZY = {
@@ -71,6 +79,7 @@ _LAZY = {
     "NumberDistribution": "inference.distribution",
     "complete": "inference.complete",
     "evaluate": "eval.runner",
+    "explain": "inference.explain",
     "perplexity": "inference.scoring",
     "predict_numbers": "inference.distribution",
     "score": "inference.scoring",

@@ -19,6 +19,7 @@ from numvalue.modeling.parts.encoders import encoder_class
 from numvalue.modeling.parts.heads import head_settings
 from numvalue.modeling.place_attention.support import place_attention_obstacle
 from numvalue.modeling.prepare_backbone import add_num_token, start_gently
+from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import NUM_TOKEN
 from numvalue.pretrained import load_model, load_tokenizer, note_weights, origin, refuse_adapted, refuse_adapter
 from numvalue.tokenization import digits
@@ -76,17 +77,7 @@ def attach(
     refuse_mistyped("attach", load_options)
     check_options(options)  # before anything is loaded or changed
     objective = Composite(losses, cross_entropy)
-    if isinstance(backbone, str | os.PathLike):
-        refuse_adapter(backbone, **load_options)
-        source, backbone = backbone, load_model(backbone, **load_options)
-        tokenizer = load_tokenizer(source, **load_options) if tokenizer is None else tokenizer
-    elif load_options:
-        raise NumValueError(
-            f"attach has no option {', '.join(load_options)}. Loading options need a backbone given by name."
-        )
-    elif tokenizer is None:
-        raise NumValueError("attach needs the backbone's tokenizer: attach(backbone, tokenizer).")
-    refuse_adapted(backbone)
+    backbone, tokenizer = opened("attach", backbone, tokenizer, load_options)
     _check_backbone(backbone, tokenizer, num_token)
     if place_attention is not False and (obstacle := place_attention_obstacle(backbone)):
         raise NumValueError(
@@ -119,6 +110,28 @@ def attach(
         )
     model.train(backbone.training)
     return model, tokenizer
+
+
+def opened(caller: str, backbone: Any, tokenizer: Any, load_options: dict[str, Any]) -> tuple[Any, Any]:
+    """A causal LM that nothing is attached to, and its tokenizer, from the arguments of the function `caller`."""
+    if isinstance(backbone, str | os.PathLike):
+        refuse_adapter(backbone, **load_options)
+        source, backbone = backbone, load_model(backbone, **load_options)
+        tokenizer = load_tokenizer(source, **load_options) if tokenizer is None else tokenizer
+    elif load_options:
+        raise NumValueError(
+            f"{caller} has no option {', '.join(load_options)}. Loading options need a backbone given by name."
+        )
+    elif tokenizer is None:
+        raise NumValueError(f"{caller} needs the backbone's tokenizer: {caller}(backbone, tokenizer).")
+    refuse_adapted(backbone)
+    decodes = isinstance(backbone, PreTrainedModel) and backbone.can_generate()
+    if not decodes or backbone.config.is_encoder_decoder or backbone.get_output_embeddings() is None:
+        raise NumValueError(f"{type(backbone).__name__} is not a causal LM. Load it with AutoModelForCausalLM.")
+    refuse_rival(backbone.config, "be a backbone")
+    if isinstance(backbone, Wrapper):
+        raise NumValueError("This model has numvalue attached already. Use it as it is, or open it with load.")
+    return backbone, tokenizer
 
 
 def check_options(options: dict[str, Any]) -> None:
@@ -161,12 +174,6 @@ def _check_placement(backbone: Any) -> None:
 
 
 def _check_backbone(backbone: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, adds_num: bool) -> None:
-    if isinstance(backbone, NumValueForCausalLM):
-        raise NumValueError("This model has numvalue attached already. Use it as it is, or open it with load.")
-    decodes = isinstance(backbone, PreTrainedModel) and backbone.can_generate()
-    if not decodes or backbone.config.is_encoder_decoder or backbone.get_output_embeddings() is None:
-        raise NumValueError(f"{type(backbone).__name__} is not a causal LM. Load it with AutoModelForCausalLM.")
-    refuse_rival(backbone.config, "be a backbone")
     _check_placement(backbone)
     rows = len(backbone.get_input_embeddings().weight)
     needed = sum(token != NUM_TOKEN or not adds_num for token in tokenizer.get_vocab())

@@ -68,12 +68,19 @@ def first_values(weight: Tensor) -> list[float] | None:
     return weight.detach()[0, :_SAMPLED_VALUES].float().tolist()
 
 
+def shipped(source: Source) -> Source:
+    """The folder of a model that comes with the package, if `source` names one and is no folder itself."""
+    ours = {path.name: path for path in Path(__file__).with_name("models").glob("*/")}
+    return source if Path(source).exists() else ours.get(os.fspath(source), source)
+
+
 def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that say where files are, and how to fetch them."""
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
 def load_model(source: Source, **options: Any) -> PreTrainedModel:
+    source = shipped(source)
     with loading("model", source):
         config_file = find_file(source, CONFIG_NAME, **options)
         if path := find_file(source, GENERATION_CONFIG_NAME, **options):  # transformers would pass over a damaged one
@@ -99,7 +106,7 @@ def load_model(source: Source, **options: Any) -> PreTrainedModel:
 
 
 def load_config(source: Source, **options: Any) -> PreTrainedConfig:
-    trust = options.get("trust_remote_code", False)
+    source, trust = shipped(source), options.get("trust_remote_code", False)
     with loading("model", source):
         return upgraded_config(AutoConfig.from_pretrained(source, trust_remote_code=trust, **hub_options(options)))
 

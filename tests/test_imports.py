@@ -11,7 +11,7 @@ ROOT = Path(numvalue.__file__).parent
 #: A file imports only from its own room and from those before it.
 ROOMS = """
     errors console devices folders numerals memorisation processes losses tokenization data modeling baselines
-    migrations pretrained attach lora loading inference eval training tabular inspection studies shipping
+    migrations pretrained attach lora calculator loading inference eval training tabular inspection studies shipping
     integrations __init__ cli __main__
 """.split()  # noqa: SIM905
 MODELING = """

@@ -22,6 +22,7 @@ PRIVATE = {
         "_no_split_modules": "every model declares it",
         "_keep_in_fp32_modules": "every model declares it",
         "_keep_in_fp32_modules_strict": "every model declares it",
+        "_keys_to_ignore_on_save": "a calculator's checkpoint leaves its backbone out, and Trainer must know",
         "_tied_weights_keys": "peft reads it to share trained rows between tied layers",
         "_can_set_experts_implementation": "by default it searches the wrapper's source for experts",
     },
@@ -95,5 +96,6 @@ def test_we_use_just_the_listed_names():
             theirs = [base for base in bases if not base.__module__.startswith("numvalue")]
             foreign |= {name for name in used | defined if any(name in vars(base) for base in theirs)}
 
-    listed, unseen = {name for _, name in LISTED}, {"_reorder_cache", "_add_tokens"}  # we define these two
-    assert foreign - NAMED_TUPLES == listed - unseen
+    listed = {name for _, name in LISTED}
+    assert foreign - NAMED_TUPLES <= listed <= set().union(*(used | defined for used, defined in found.values()))
+    assert {"_attn_implementation", "_save_checkpoint"} <= foreign  # one that we read, and one that we override

@@ -25,6 +25,7 @@ _KEPT_SETTINGS = {"_from_model_config", "bos_token_id", "transformers_version", 
 class Completion(NamedTuple):
     text: str
     finished: bool  #: False if the budget of tokens ran out first
+    ids: list[int]  #: with the token that ended it
 
 
 class Questions(NamedTuple):
@@ -52,15 +53,21 @@ def complete(
 
     A prompt is a text, or a list of messages for the tokenizer's chat template.
     """
+    return [each.text for _, each in completed("complete", model, tokenizer, prompts, max_new_tokens, batch_size)]
+
+
+def completed(
+    caller: str, model: Any, tokenizer: Any, prompts: Sequence[str | Messages], max_new_tokens: int, batch_size: int
+) -> list[tuple[Row, Completion]]:
     if max_new_tokens < 1:
         raise NumValueError(f"max_new_tokens is {max_new_tokens}. Ask for at least 1.")
-    warn_of_examples(examples := asked(prompts, "complete"))
+    warn_of_examples(examples := asked(prompts, caller))
     questions = Questions.of(examples, tokenizer, model.config)
     budgets = [max_new_tokens] * len(questions.rows)
     completions = generate_all(model, tokenizer, questions, budgets, batch_size, progress=False)
     if cut := sum(not completion.finished for completion in completions):
         logger.warning("%d completion(s) reached max_new_tokens or the model's context, and end there.", cut)
-    return [completion.text for completion in completions]
+    return list(zip(questions.rows, completions, strict=True))
 
 
 def _batches(sizes: list[int], budgets: list[int], size: int, context: int | None) -> Iterator[list[int]]:
@@ -159,7 +166,7 @@ def generate_all(
                 # Decoded with its prompt: alone, a SentencePiece text loses its first space.
                 text = decode(prompts[index] + new[:end])[len(decode(prompts[index])) :]
                 text = rival.restore(text, questions.examples[index].completion) if rival else text
-                done[index] = Completion(text, end is not None)
+                done[index] = Completion(text, end is not None, new if end is None else new[: end + 1])
             bar.advance(task, len(batch))
     if sharded:
         done = {index: each for share in processes.gather(done) for index, each in share.items()}

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue.baselines.table import refuse_rival
+from numvalue.calculator.configuration import CalculatorConfig
 from numvalue.data.commas import warn_of_examples, warn_of_series
 from numvalue.data.example import Messages, paired
 from numvalue.errors import NumValueError
@@ -190,6 +191,8 @@ def completion_logits(
         readable = mask if model.config.num_token else mask * ~scored  # no <num> parts the two texts
         given_mask = Layout.read(model, ids, mask, readable=readable).ending_by(starts * given)
         output = model(**inputs, readable=readable, given_mask=given_mask, select=select)
+    elif isinstance(model.config, CalculatorConfig):
+        output = model(**inputs, select=select)
     else:
         output = _with_selected(model, select, inputs)
     logits = select(output.logits) if output.logits.shape[:2] == ids.shape else output.logits

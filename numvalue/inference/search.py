@@ -17,6 +17,7 @@ from numvalue.inference.rows import NOT_FINITE
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.generation import select_rows
 from numvalue.modeling.workarounds import CACHE
+from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import MARKER, NUMBER, STOP, Number
 from numvalue.tokenization.spelling import reader_spellings
 
@@ -95,6 +96,7 @@ class Search:
         self.ours = isinstance(model.config, NumValueConfig)
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self.takes_positions = "position_ids" in inspect.signature(inner.forward).parameters
+        self.select_rows = inner._reorder_cache if isinstance(inner, Wrapper) else select_rows  # with its own state
         self.writer: NumberWriter | None = None
 
     def run(
@@ -123,7 +125,7 @@ class Search:
             rows = ids.new_tensor(parents)
             ids = torch.cat([ids[rows], ids.new_tensor(tokens)[:, None]], 1)
             if cache is not None:
-                select_rows(cache, rows)
+                self.select_rows(cache, rows)
 
         found: dict[Decimal, float] = defaultdict(float)
         for number, chance in written.items():

@@ -13,6 +13,7 @@ from numvalue.errors import NumValueError, explaining, needs_extra, suggest
 from numvalue.lora.record import Recorder
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.workarounds import repacking_layers
+from numvalue.modeling.wrapper import Wrapper
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -36,6 +37,10 @@ def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConf
             f"lora_config takes a model from attach or load, or a plain causal LM, not this {type(model).__name__}. "
             "If it has an adapter already, train that further, or merge, save and load it first."
         )
+    if isinstance(model, Wrapper) and not isinstance(model, NumValueForCausalLM):
+        raise NumValueError(
+            f"A {type(model).__name__} takes no adapter around it. For a calculator, use a recipe's lora."
+        )
     if isinstance(r, bool) or not isinstance(r, int) or r < 1:
         raise NumValueError(f"r is {r!r}. Give a whole number, 1 or more.")
     known = {field.name for field in fields(cls)} - {"numvalue"}
@@ -44,7 +49,7 @@ def lora_config(model: PreTrainedModel, r: int = 8, **options: Any) -> "LoraConf
 
     refuse_offloading(model)
     backbone = model.backbone if isinstance(model, NumValueForCausalLM) else model
-    layers = _linear_layers(backbone)
+    layers = linear_layers(backbone)
     if options.get("target_modules") in (None, "all-linear"):
         options["target_modules"] = list(layers)
     transposed = any(isinstance(layer, Conv1D) for layer in layers.values())
@@ -89,7 +94,7 @@ def _refuse_ends(model: PreTrainedModel, config: Any) -> None:
             )
 
 
-def _linear_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
+def linear_layers(backbone: PreTrainedModel) -> dict[str, nn.Module]:
     head = backbone.get_output_embeddings()
     return {
         f"{prefix}.{name}".lstrip("."): layer

@@ -5,7 +5,6 @@ travels on the cache, so that it follows beams and copies. `advance` is the one 
 """
 
 import inspect
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,14 +135,6 @@ class _WithoutNum(StoppingCriteria):
 
 class NumValueGenerationMixin(GenerationMixin):
     """The half of `NumValueForCausalLM` that decodes."""
-
-    @cached_property
-    def _takes_cache(self) -> bool:
-        """RWKV's state, for one, is no `Cache`. Such a backbone reads the whole text at each step."""
-        return not {CACHE, "past_key_values"}.isdisjoint(inspect.signature(self.backbone.forward).parameters)
-
-    def _supports_default_dynamic_cache(self) -> bool:
-        return bool(self.backbone._supports_default_dynamic_cache())
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
         """The stock `generate()`. The prompt's numbers are given, or those that `given_mask` marks."""

@@ -106,16 +106,21 @@ class TrainerCheck:
     replace `forward` and to load reference models, so a later error would be obscure, and leave the model changed.
     """
 
+    def __init__(self, problem: str = "") -> None:
+        self._problem = problem  # why no trainer of TRL works, for a model that has none of its own
+
     def __get__(self, model: object, owner: type | None = None) -> bool:
         frame = inspect.currentframe() if model is not None else None
         while frame := frame and frame.f_back:
             if frame.f_code.co_name == "__init__":
-                _check_trainer(type(frame.f_locals.get("self")))
+                _check_trainer(type(frame.f_locals.get("self")), self._problem)
         return True
 
 
-def _check_trainer(kind: type) -> None:
+def _check_trainer(kind: type, problem: str) -> None:
     names = [each.__name__ for each in kind.__mro__ if each.__module__.startswith("trl.")]
+    if names and problem:
+        raise NumValueError(f"TRL's {names[0]} cannot train this model. {problem}")
     if not names or getattr(kind, "_trains_numvalue", False):
         return
     if names[0] == "SFTTrainer":

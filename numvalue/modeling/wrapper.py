@@ -1,12 +1,15 @@
 """What every model of ours that wraps a backbone has in common."""
 
+import inspect
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, ClassVar
 
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from numvalue.errors import NumValueError
+from numvalue.modeling.workarounds import CACHE
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -92,6 +95,14 @@ class Wrapper(PreTrainedModel):
     @classmethod
     def _can_set_experts_implementation(cls) -> bool:
         return True
+
+    @cached_property
+    def _takes_cache(self) -> bool:
+        """RWKV's state, for one, is no `Cache`. Such a backbone reads the whole text at each step."""
+        return not {CACHE, "past_key_values"}.isdisjoint(inspect.signature(self.backbone.forward).parameters)
+
+    def _supports_default_dynamic_cache(self) -> bool:
+        return bool(self.backbone._supports_default_dynamic_cache())
 
     def get_input_embeddings(self) -> Any:
         return self.backbone.get_input_embeddings()

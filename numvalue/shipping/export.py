@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.utils import ADAPTER_CONFIG_NAME
 
+from numvalue.calculator.model import CalculatorForCausalLM
 from numvalue.folders import claimed, filling, unused
 from numvalue.loading import load
 from numvalue.lora.record import RECORD_FILE, Record
@@ -32,6 +33,8 @@ def export(source: str, out: Path, *, vllm: bool) -> None:
         model = model.merge_and_unload()
     if vllm:
         for_vllm.check(model.config)
+    if isinstance(model, CalculatorForCausalLM):
+        model.stand_alone()
     with claimed(out), filling(out, MODEL_MARKS) as draft:
         tokenizer.save_pretrained(draft)
         if vllm:

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue.baselines.table import refuse_rival
+from numvalue.calculator.configuration import CalculatorConfig
 from numvalue.errors import NumValueError
 from numvalue.inference.complete import chat_end_tokens
 from numvalue.modeling.card import CARD_FILE
@@ -38,6 +39,8 @@ outputs = LLM("FOLDER", enable_prompt_embeds=True).generate(PromptEmbedder("FOLD
 
 def check(config: PreTrainedConfig) -> None:
     refuse_rival(config, "run in vLLM")
+    if isinstance(config, CalculatorConfig):
+        raise NumValueError("vLLM cannot run a calculator head, which acts while the model writes. Use numvalue serve.")
     if not isinstance(config, NumValueConfig) or not config.num_token:
         return
     needs = {"projection=True": config.projection, "emitted_places": config.emitted_places}
