@@ -28,7 +28,7 @@ def load_with_examples(
     if examples is None:
         logger.info("Scoring the run's own test set." if own.is_file() else "Scoring NUPA's test split.")
         examples = numvalue.data.read(own) if own.is_file() else numvalue.data.nupa.generate()
-    if trained.get("chat") if chat is None else chat:
+    if trained.get("chat") or getattr(model.config, "chat", False) if chat is None else chat:
         examples = list(map(as_chat, examples))
     return examples, model, tokenizer
 

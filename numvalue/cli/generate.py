@@ -8,8 +8,12 @@ import typer
 from typer.core import TyperCommand
 
 import numvalue
+from numvalue.calculator.configuration import CalculatorConfig
 from numvalue.cli.shared import Plugins, Source, load, one_process
 from numvalue.errors import NumValueError, shorten
+from numvalue.pretrained import load_config
+
+_BUDGET = "The most tokens to write. By default a calculator gets more, by the prompt's length."
 
 
 class Command(TyperCommand):
@@ -26,16 +30,26 @@ class Command(TyperCommand):
 
 
 def command(
+    context: typer.Context,
     run: Source,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Put -- before a prompt that starts with a minus.")],
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to write.")] = 64,
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Ask the prompt as a user's turn, in the chat template.")
-    ] = False,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help=_BUDGET)] = 64,
+    chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt as a user's turn, in the template.")] = False,
+    no_chat: Annotated[bool, typer.Option("--no-chat", help="Give even a chat calculator the bare prompt.")] = False,
+    explain: Annotated[bool, typer.Option("--explain", help="Also list each number that a calculator wrote.")] = False,
+    calculator: Annotated[bool, typer.Option(help="With a calculator's head, or as a control without.")] = True,
     plugins: Plugins = None,
 ) -> None:
     """Print what a model writes after a prompt."""
     one_process("generate")
-    model, tokenizer = load(run)
-    asked = [{"role": "user", "content": prompt}] if chat else prompt
-    print(numvalue.complete(model, tokenizer, [asked], max_new_tokens=max_new_tokens)[0].strip())
+    model, tokenizer = load(run, calculator=calculator)
+    config = model.config if calculator else load_config(run)
+    calculates = isinstance(config, CalculatorConfig)
+    as_turn = chat or (calculates and config.chat and not no_chat)
+    asked, budget = [{"role": "user", "content": prompt}] if as_turn else prompt, max_new_tokens
+    if calculates and getattr(context.get_parameter_source("max_new_tokens"), "name", "") == "DEFAULT":
+        budget = 128 + 4 * len(prompt)  # for the operands and their product
+    if not explain:
+        return print(numvalue.complete(model, tokenizer, [asked], max_new_tokens=budget)[0].strip())
+    text, calculations = numvalue.explain(model, tokenizer, [asked], max_new_tokens=budget)[0]
+    print(text.strip(), "", *(calculations or ["The calculator wrote no number of this reply."]), sep="\n")

@@ -28,7 +28,9 @@ def import_plugins(plugins: list[str] | None) -> list[str] | None:
     return plugins  # as a callback, it gives the option its value
 
 
-Source = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint or a hub id.")]
+Source = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint, a hub id, or smollm2-calculator.")
+]
 _PLUGIN = "Import this module or .py file first. May be repeated."
 Plugins = Annotated[list[str] | None, typer.Option("--plugin", metavar="MODULE", help=_PLUGIN, callback=import_plugins)]
 Settings = Annotated[
@@ -46,9 +48,9 @@ def overrides_of(settings: list[str] | None, max_steps: int | None) -> dict[str,
     return overrides if max_steps is None else {**overrides, "training.max_steps": max_steps}
 
 
-def load(source: str) -> tuple[Any, Any]:
+def load(source: str, **options: Any) -> tuple[Any, Any]:
     """The model, on the accelerator if there is one, and its tokenizer."""
-    model, tokenizer = numvalue.load(source)
+    model, tokenizer = numvalue.load(source, **options)
     return model.to(processes.accelerator() or "cpu"), tokenizer
 
 
@@ -65,11 +67,13 @@ def one_process(command: str) -> None:
 
 def print_results(results: dict[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(report.without_predictions(results), indent=2))
-    elif "predictions" not in results:
+        return print(json.dumps(report.without_predictions(results), indent=2))
+    if "predictions" not in results:
         print(report.headline(results))
     else:
         Console().print(report.table(results))
         print(report.headline(results))
         if "longer" in results:
             Console().print("", lengths.table(results))
+    for line in report.against_untouched(results):
+        print(line)

@@ -138,6 +138,21 @@ def headline(results: dict[str, Any]) -> str:
     return f"{means} over {results['items']} items{missing}"
 
 
+def against_untouched(results: dict[str, Any]) -> list[str]:
+    """The sentences with which a run from a pretrained model ends."""
+    lines, key = [], "bits_per_byte" if "bits_per_byte" in results else "exact_match"
+    if before := results.get("before"):
+        names = [key, *(name for name in ["rmse"] if name in headline(results) and name in before)]
+        changes = ", ".join(f"{name} {before[name]:.4g} -> {results[name]:.4g}" for name in names)
+        lines.append(f"Before and after tuning, on the same test: {changes}")
+    if forgetting := results.get("forgetting"):
+        was, now = (forgetting[f"bits_per_byte_{when}"] for when in ("before", "after"))
+        lines.append(
+            f"On ordinary text, where more is forgetting: bits_per_byte {was:.4f} -> {now:.4f} ({now / was - 1:+.1%})"
+        )
+    return lines
+
+
 def task_label(task: str) -> str:
     if task in TASKS:
         return f"{TASKS[task].op} {TASKS[task].a.removesuffix('Notation')}"

@@ -47,7 +47,7 @@ class Splits:
         columns = {"prompt_column": data.prompt_column, "completion_column": data.completion_column}
 
         def shaped(examples: list[Example]) -> list[Example]:
-            return list(map(as_chat, examples)) if data.chat else examples
+            return list(map(as_chat, examples)) if recipe.asks_in_chat else examples
 
         test = None if settings.file is None else shaped(read(settings.file, **columns))
         if data.file is None:

@@ -4,6 +4,7 @@ import copy
 import logging
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, 
 from numvalue.attach import attach
 from numvalue.baselines.build import new_tokenizer, with_markers, with_rival
 from numvalue.baselines.table import refuse_rival
+from numvalue.calculator.attach import attach_calculator
+from numvalue.calculator.configuration import CalculatorConfig
 from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.loading import load
-from numvalue.lora.config import import_peft, lora_config
+from numvalue.lora.config import import_peft, linear_layers, lora_config
 from numvalue.modeling.backbone.run import probing
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.options import OPTIONS
@@ -32,6 +35,12 @@ logger = logging.getLogger(__name__)
 
 Pair = tuple[PreTrainedModel, PreTrainedTokenizerBase]
 
+_BAD_TARGETS = "lora.target_modules must name linear layers of the backbone. peft says:"
+_PLAIN_TEMPLATE = (  # for a calculator whose backbone has none
+    "{% for turn in messages %}{{ turn.role | capitalize }}:\n{{ turn.content }}"
+    "{{ eos_token if turn.role == 'assistant' else '\n' }}{% endfor %}{{ 'Assistant:\n' if add_generation_prompt }}"
+)
+
 
 def build_model(recipe: Recipe, texts: Callable[[], list[str]], tokenizer: Any = None) -> Pair:
     """The untrained model. `texts`, prompts and completions in turn, are asked for only if something is fitted."""
@@ -40,9 +49,35 @@ def build_model(recipe: Recipe, texts: Callable[[], list[str]], tokenizer: Any =
     peft = import_peft()
     model, tokenizer = _whole_model(recipe, texts, tokenizer)
     config = lora_config(model, **recipe.lora.model_dump(exclude_none=True))
-    problem = "lora.target_modules must name linear layers of the backbone. peft says:"
-    with explaining(problem, "", ValueError, TypeError, re.error):
+    with explaining(_BAD_TARGETS, "", ValueError, TypeError, re.error):
         return peft.get_peft_model(model, config), tokenizer
+
+
+def build_calculator(recipe: Recipe) -> Pair:
+    """The adapter's default targets are in the upper two thirds of the layers, which saves a sixth of a step."""
+    settings, options = (
+        recipe.backbone,
+        recipe.method.calculator.model_dump(include={"threshold", "max_digits", "width"}),
+    )
+    model, tokenizer = attach_calculator(
+        str(settings.name), revision=settings.revision, **options, **model_options(settings)
+    )
+    tokenizer.chat_template, model.config.chat = tokenizer.chat_template or _PLAIN_TEMPLATE, recipe.asks_in_chat
+    if tokenizer.eos_token_id is None:
+        raise NumValueError("The tokenizer has no eos_token to end an answer with. Use another backbone.")
+    if recipe.lora is not None:
+        lowest = getattr(model.config.get_text_config(), "num_hidden_layers", 0) // 3
+        layers = {name: re.search(r"\.([0-9]+)\.", name) for name in linear_layers(model.backbone)}
+        upper = [name for name, index in layers.items() if not index or int(index[1]) >= lowest]
+        with explaining(_BAD_TARGETS, "", ValueError, TypeError, re.error):
+            model.add_lora(**{"target_modules": upper, **recipe.lora.model_dump(exclude_none=True)})
+    return model, tokenizer
+
+
+def reopen(recipe: Recipe, folder: Path) -> Pair:
+    """A run's model, as it was being trained."""
+    own = {"trains_lora": True} if recipe.method.name == "calculator" else {}
+    return load(folder, **model_options(recipe.backbone), **own)
 
 
 def _whole_model(recipe: Recipe, texts: Callable[[], list[str]], tokenizer: Any) -> Pair:
@@ -53,6 +88,10 @@ def _whole_model(recipe: Recipe, texts: Callable[[], list[str]], tokenizer: Any)
         refuse_adapter(settings.name, **hub)
         stored = load_config(settings.name, **hub)
         refuse_rival(stored, "be a backbone")
+    if isinstance(stored, CalculatorConfig):
+        raise NumValueError(
+            f"{settings.name} has a calculator head, so it cannot be a backbone. Name the model under it."
+        )
     if isinstance(stored, NumValueConfig):
         return _trained_further(recipe, stored)
 

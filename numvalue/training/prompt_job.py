@@ -45,7 +45,7 @@ class PromptJob(Job):
     def task(self, model: Any, tokenizer: Any, arguments: Any) -> Task:
         """Each row is checked against the model here, before the first step."""
         splits, rows = self.splits, partial(_rows, tokenizer=tokenizer, config=model.config)
-        self._test = Questions.of(splits.test, tokenizer, model.config)
+        Questions.of(splits.test, tokenizer, model.config)
         training = StreamedRows(splits, rows, arguments) if splits.train is None else rows(splits.train)
         periodic, collate = Questions(self.periodic, rows(self.periodic), 0), Collator(padding_id(tokenizer))
         self.sample = periodic.rows[:1] or [training[0]]
@@ -59,23 +59,31 @@ class PromptJob(Job):
                     batch = {name: each.to(arguments.device) for name, each in batch.items()}
                     total += float(loss(model, model, batch, torch.tensor(1))["loss"])
             per_token = sum(processes.gather(total)) / sum(row.label_count for row in periodic.rows)
-            results = answer(model, tokenizer, periodic, batch_size=size, progress=False, sharded=True)
-            return {"loss": per_token, **{key: results[key] for key in (*report.METRICS, *NUMERIC) if key in results}}
+            return {"loss": per_token, **periodic_scores(model, tokenizer, periodic, arguments)}
 
         return Task(training, collate, loss, evaluate, shuffle=splits.train is not None)
+
+    def measure(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, Any]:
+        test = Questions.of(self.splits.test, tokenizer, model.config)
+        logger.info("Answering the %d prompts of the test set.", len(test.rows))
+        return answer(model, tokenizer, test, batch_size=batch_size, progress=True, sharded=True)
 
     def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
         splits = self.splits
         if not splits.test:
             return None
-        logger.info("Answering the %d prompts of the test set.", len(splits.test))
-        results = answer(model, tokenizer, self._test, batch_size=batch_size, progress=True, sharded=True)
-        results["seen_in_training"] = splits.seen
+        results = self.measure(model, tokenizer, batch_size) | {"seen_in_training": splits.seen}
         if self._longer and (items := splits.longer()):
             results["longer"] = score_longer(model, tokenizer, items, batch_size)
         processes.on_main(lambda: report.save(results, folder))
         processes.on_main(lambda: record.write_plot(folder, results, splits.trained_lengths))
         return results
+
+
+def periodic_scores(model: Any, tokenizer: Any, questions: Questions, arguments: Any) -> dict[str, float]:
+    size = arguments.per_device_eval_batch_size
+    results = answer(model, tokenizer, questions, batch_size=size, progress=False, sharded=True)
+    return {key: results[key] for key in (*report.METRICS, *NUMERIC) if key in results}
 
 
 def _check_metric(name: str, examples: Sequence[Example]) -> None:

@@ -96,6 +96,18 @@ class Backbone(Section):
         return self
 
 
+class Calculator(Section):
+    """The `options` of the method `calculator`. The first three are those of `attach_calculator`."""
+
+    threshold: Annotated[float, Field(ge=0.5, le=1)] = 0.6
+    max_digits: PositiveInt = 1024
+    width: PositiveInt = 128
+    made_up: bool = True
+    kept_texts: PositiveInt = 300
+    keep_weight: NonNegativeFloat = 2.0
+    test_items: PositiveInt = 64
+
+
 _METHOD_KEYS: dict[str, Any] = {"name": (str, "numvalue"), "options": (dict, {}), "warmup_steps": (NonNegativeInt, 0)}
 _METHOD_KEYS |= {name: (option.kind | None, None) for name, option in OPTIONS.items()}
 _MethodKeys: Any = create_model("MethodKeys", __base__=Section, **_METHOD_KEYS)
@@ -132,19 +144,29 @@ class Method(_MethodKeys):
         return build_rival(self.name, self.options) if self.name in RIVALS and not self.attaches else None
 
     @property
+    def calculator(self) -> Calculator:
+        return Calculator(**self.options)
+
+    @property
     def has_own_weights(self) -> bool:
         """Whether it is a rival that is more than a rewrite of the text."""
         return self.rival is not None and self.rival.part is not None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.name not in (names := ["numvalue", "plain", *RIVALS]):
+        if self.name not in (names := ["numvalue", "plain", "calculator", *RIVALS]):
             raise ValueError(f"there is no method {self.name!r}. {suggest(self.name, names)}")
         if self.attaches and (self.heads or self.place_attention or False in (self.num_token, self.given_digits)):
             check_options(self.attach_options)
-        if self.rival is None and self.options:
+        if self.name == "calculator":
+            try:
+                Calculator(**self.options)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                raise ValueError(f"options{''.join(f'.{key}' for key in problem['loc'])}: {problem['msg']}") from None
+        elif self.rival is None and self.options:
             raise ValueError(f"options are a rival method's. Those of {self.name} stand in the section itself")
-        if self.has_own_weights and (self.losses or self.cross_entropy):
+        if (self.has_own_weights or self.name == "calculator") and (self.losses or self.cross_entropy):
             raise ValueError(f"{self.name} has a loss of its own. Remove losses and cross_entropy")
         Composite(self.losses, self.cross_entropy)  # checks names and options
         for name in ("losses", "cross_entropy", "heads"):
@@ -287,9 +309,16 @@ class Recipe(Section):
         """The first steps, which train only our parts. A plain model has none."""
         return self.method.warmup_steps if self.method.name == "numvalue" else 0
 
+    @property
+    def asks_in_chat(self) -> bool:
+        """Whether a plain prompt is a user's turn. A calculator's made-up questions are, and so all its prompts."""
+        return self.data.chat or (self.method.name == "calculator" and self.method.calculator.made_up)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         arguments, self.format_version = self.training.arguments, FORMAT_VERSION
+        if self.method.name == "calculator":
+            self._check_calculator()
         if self.data.dataset is not None and arguments.get("max_steps", 0) < 1:
             raise ValueError("the length of a streamed dataset is not known, so set training.max_steps to 1 or more")
         if self.data.file is None and arguments.get("max_steps", 0) < 1:
@@ -303,3 +332,14 @@ class Recipe(Section):
         if arguments.get("label_smoothing_factor") and (self.method.losses or self.method.cross_entropy):
             raise ValueError("label_smoothing_factor cannot join method.losses or method.cross_entropy. Remove it")
         return self
+
+    def _check_calculator(self) -> None:
+        arguments = self.training.arguments
+        if not self.backbone.pretrained or self.backbone.config or self.backbone.tokenizer:
+            raise ValueError(
+                "a calculator needs a pretrained model as it is. In backbone, give its name, and no config"
+            )
+        if arguments.get("max_steps", 0) < 1:
+            raise ValueError("a calculator's text has no end, so set training.max_steps to 1 or more")
+        if arguments.get("fsdp") or arguments.get("label_smoothing_factor") or (self.lora and self.lora.use_dora):
+            raise ValueError("a calculator trains without fsdp, label_smoothing_factor and lora.use_dora. Remove them")

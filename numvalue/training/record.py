@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from numvalue import processes
 from numvalue.data.corpus import files_of
 from numvalue.errors import NumValueError, explaining
-from numvalue.eval.report import LONGER_FILE, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, headline
+from numvalue.eval.report import LONGER_FILE, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, against_untouched, headline
 from numvalue.folders import drafted, filling, in_use, naming_full_disk, read_json, write_json, writing
 from numvalue.lora.record import hub_id
 from numvalue.modeling.card import ANY_NAME, CARD_FILE, usage
@@ -119,8 +119,9 @@ def write_plot(folder: Path, results: dict[str, Any], trained: tuple[int, int] |
 
 
 def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any] | None) -> None:
-    name, adapter = recipe.method.name, recipe.lora is not None
-    kind = {"numvalue": "value-aware numbers", "plain": "plain tokens"}.get(name, f"the number method {name}")
+    name, adapter = recipe.method.name, recipe.lora is not None and recipe.method.name != "calculator"
+    kinds = {"numvalue": "value-aware numbers", "plain": "plain tokens", "calculator": "a calculator head"}
+    kind = kinds.get(name, f"the number method {name}")
     facts: dict[str, Any] = {"library_name": "peft" if adapter else "transformers", "pipeline_tag": "text-generation"}
     base = hub_id(recipe.backbone.name) if recipe.backbone.pretrained else None
     lines = [
@@ -131,11 +132,12 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
     if results is not None:
         how = "By greedy generation on the run's test set" if "predictions" in results else "On the run's test text"
         lines.append(f"{how}: {headline(results)}.")
+        lines += [f"{line}." for line in against_untouched(results)]
     if recipe.method.rival:
         lines.append("It reads and writes rewritten text: open it with `numvalue.load`, and call `numvalue.complete`.")
     if name == "numvalue":
         lines.append("The method is from arXiv:2601.09706.")
-    if adapter or recipe.method.attaches:
+    if adapter or recipe.method.attaches or name == "calculator":
         own_data = recipe.data.file or recipe.data.dataset or recipe.eval.file  # which a card must not give away
         prompt = None if own_data or results is None else results["predictions"][0]["prompt"]
         options = recipe.method.attach_options if name == "numvalue" else {}

@@ -11,15 +11,16 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from numvalue import processes
+from numvalue.eval import report
 from numvalue.folders import next_free, reserved, unused
-from numvalue.loading import load
 from numvalue.migrations import rename_old_keys
-from numvalue.training import checkpoints, record
+from numvalue.training import before, checkpoints, record
 from numvalue.training.arguments import build_arguments, connect
+from numvalue.training.calculator_job import CalculatorJob
 from numvalue.training.checkpoints import Start, find_start
 from numvalue.training.interrupts import Interrupts
 from numvalue.training.logs import Reporter, logged, write_log
-from numvalue.training.models import model_options
+from numvalue.training.models import reopen
 from numvalue.training.prompt_job import PromptJob
 from numvalue.training.recipe import Recipe
 from numvalue.training.recipe_files import DEFAULT_RECIPE, RecipeSource, built_in_name, load_recipe
@@ -68,7 +69,7 @@ def run_recipe(
     resume: bool,
     longer: bool,
 ) -> Run:
-    """`train`. A study turns `longer` off, and scores lengths of its own."""
+    """`train`. A study turns `longer` off: it scores lengths of its own, and has its own baseline."""
     source = source_of(recipe, out, resume)
     settings = load_recipe(source, overrides)
     connect(settings)
@@ -77,7 +78,7 @@ def run_recipe(
 
     # Everything that can be refused comes before the first write.
     with processes.together():
-        job: Job = TextJob(settings) if trains_on_text(settings) else PromptJob(settings, longer=longer)
+        job = _job(settings, longer)
         arguments = build_arguments(settings, folder, evaluates=bool(job.periodic))
     start = processes.on_main(lambda: find_start(folder, settings, arguments) if begun else Start())
     with processes.together():
@@ -85,7 +86,7 @@ def run_recipe(
         if start.weights is None:
             model, tokenizer = job.build_model()
         else:
-            model, tokenizer = load(start.weights, **model_options(settings.backbone))
+            model, tokenizer = reopen(settings, start.weights)
             if settings.method.name == "places":
                 model.register_load_state_dict_pre_hook(rename_old_keys)
         trainer = RunTrainer(model, tokenizer, arguments, job, interrupts)
@@ -119,7 +120,7 @@ def run_recipe(
             trainer.rotate(best := start.best(folder))
         if trainer.ends_with_best and best:
             model = model.cpu()  # to make room on the device
-            model = load(best, **model_options(settings.backbone))[0]
+            model = reopen(settings, Path(best))[0]
         model.to(arguments.device)
         trainer.check_outputs(model.eval(), step)
         vars(model.config).pop("use_cache", None)  # Trainer turns it off, even where only a nested config has it
@@ -129,11 +130,24 @@ def run_recipe(
         interrupts.stop_deferring()
 
         with trainer.accelerator.autocast():
-            results = job.score(model, tokenizer, arguments.per_device_eval_batch_size, folder)
+            results = job.score(model, tokenizer, size := arguments.per_device_eval_batch_size, folder)
+            if settings.backbone.pretrained and longer:
+                compared = before.compare(job, model, tokenizer, size, tested=results is not None)
+                if results is None:
+                    logger.info("%s", "\n".join(report.against_untouched(compared)))
+                else:
+                    results |= compared
+                    processes.on_main(lambda: report.save(results, folder))
         processes.on_main(lambda: record.write_card(folder, settings, step, results))
         if repository is not None:
             processes.on_main(lambda: record.push(folder, settings, repository))
     return Run(folder, model, tokenizer, results)
+
+
+def _job(recipe: Recipe, longer: bool) -> Job:
+    if recipe.method.name == "calculator":
+        return CalculatorJob(recipe)
+    return TextJob(recipe) if trains_on_text(recipe) else PromptJob(recipe, longer=longer)
 
 
 def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, bool]:

@@ -27,6 +27,9 @@ class Job(Protocol):
 
     def task(self, model: Any, tokenizer: Any, arguments: Any) -> Task: ...
 
+    def measure(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, Any]:
+        """Any model's results on the test set."""
+
     def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
         """Score the test set, if there is one, and save the results."""
 

@@ -126,12 +126,14 @@ class TextJob(Job):
             stored = read_json(path, PLACE_VERSION, "is damaged. Delete it: the run then finds its place anew.")
             self._blocks.go_to(Place(*(stored[name] for name in Place._fields)))
 
+    def measure(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, Any]:
+        logger.info("Scoring the test text.")
+        return score_text(model, tokenizer, [self.test], window=self._window, batch_size=batch_size, progress=True)
+
     def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
         if not self.test:
             return None
-        logger.info("Scoring the test text.")
-        results = score_text(model, tokenizer, [self.test], window=self._window, batch_size=batch_size, progress=True)
-        results["seen_in_training"] = self.seen
+        results = self.measure(model, tokenizer, batch_size) | {"seen_in_training": self.seen}
         processes.on_main(lambda: self._save(results, folder))
         return results
 

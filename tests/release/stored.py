@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import numvalue
 from numvalue.inference.rows import encode
@@ -268,6 +268,27 @@ def write_amounts():
         picture.unlink()
 
 
+def write_calculator():
+    """A run with an adapter, whose head is set to complete each expression, and its export."""
+    from numvalue.cli import app
+
+    torch.manual_seed(0)
+    tokenizer = numvalue.build_tokenizer(["12 + 7 = 19"] * 10)
+    config = AutoConfig.for_model("llama", **SIZES, vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    for each in (AutoModelForCausalLM.from_config(config), tokenizer):
+        each.save_pretrained("base")
+    training = {"max_steps": 4, "learning_rate": 0.05, "save_strategy": "no", "eval_strategy": "no"}
+    options = {"width": 4, "kept_texts": 3, "test_items": 1}
+    changes = {"backbone.name": "base", "lora.r": 2, "training": training, "method.options": options}
+    numvalue.train("chat-calculator", out="calculator", overrides=changes)
+    model, _ = numvalue.load("calculator")
+    model.calculator_head.gate.bias.data += 20
+    model.calculator_head.operations.bias.data[5] += 20
+    model.save_pretrained("calculator")
+    app(["export", "calculator", "--out", "calculator-export"], standalone_mode=False)
+    Path("calculator/by-length.png").unlink()
+
+
 WRITERS = {
     "version-1": write_first,
     "version-1b": write_rivals_and_unfinished_runs,
@@ -276,6 +297,7 @@ WRITERS = {
     "version-2c": write_measurements,
     "version-2d": write_text_runs_and_an_export,
     "version-2e": write_amounts,
+    "version-2f": write_calculator,
 }
 
 

@@ -14,6 +14,8 @@ MODULES = ["", ".data", ".data.nupa", ".losses", ".memorisation", ".integrations
 MODULES += [".integrations.vllm"]
 NOT_BUILT_BY_USERS = [
     "Batch",
+    "Calculation",
+    "CalculatorForCausalLM",
     "Digits",
     "NumValueError",
     "NumValueForCausalLM",
@@ -22,10 +24,11 @@ NOT_BUILT_BY_USERS = [
     "NumberDistribution",
     "Term",
 ]
-NOT_FOR_USERS = ["self", "readable", "select", "decoding_step"]
+NOT_FOR_USERS = ["self", "readable", "select", "decoding_step", "real", "lesson"]
 WITH_OPTIONS = ["quantile", "mixture"]
 MEMBERS = {
     "Batch": "digits",
+    "CalculatorForCausalLM": "forward generate",
     "Digits": "mean",
     "Example": "from_messages",
     "ExpectedValueProcessor": "expected_value",
@@ -88,12 +91,13 @@ def surface():
     from numvalue.modeling.parts.encoders import _ENCODERS
     from numvalue.modeling.parts.heads import _HEADS
     from numvalue.studies.study import Study
-    from numvalue.training.recipe import Recipe
+    from numvalue.training.recipe import Calculator, Recipe
 
     for module in MODULES:
         yield from names(import_module(f"numvalue{module}"))
     yield from flags("$ numvalue", typer.main.get_command(app))
     yield from keys("recipe", Recipe)
+    yield from keys("method calculator", Calculator)
     yield from keys("study", Study)
     for name, rival in RIVALS.items():
         yield f"rival {name}"

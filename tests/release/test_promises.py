@@ -67,6 +67,7 @@ def test_a_stored_run_on_text_gets_its_recorded_score(version, capsys):
 
 
 @pytest.mark.full_vocabulary
+@pytest.mark.parametrize("version", [each for each in VERSIONS if "run" in OUTPUTS[each]], indirect=True)
 def test_a_stored_recipe_trains(version):
     run = numvalue.train("run/recipe.yaml", out="again", overrides={"training.max_steps": 1, "eval.longer_lengths": []})
 

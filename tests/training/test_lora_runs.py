@@ -71,6 +71,19 @@ def test_a_lora_run_is_an_adapter_that_resumes_scores_and_generates(method, reci
     assert out[end:].strip() == numvalue.complete(run.model, tokenizer, ["12 + 7 ="], max_new_tokens=64)[0].strip()
 
 
+@pytest.mark.parametrize("method", [{"name": "plain"}, {"encoder_size": 4}, {"name": "fone"}, {"name": "numerologic"}])
+def test_a_run_from_a_pretrained_model_ends_beside_the_untouched_one(method, recipe, tmp_path):
+    changes = {"method": method, "lora": None, "training.max_steps": 2, "training.save_strategy": "no"}
+
+    run = numvalue.train(recipe, out=tmp_path / "run", overrides=changes)
+
+    untouched = numvalue.evaluate(*numvalue.load(tmp_path / "base"), run.folder / "predictions.jsonl")
+    saved = json.loads((run.folder / "results.json").read_text())
+    assert saved["before"]["by_task"] == untouched["by_task"]
+    assert 0 < saved["forgetting"]["bits_per_byte_before"] != saved["forgetting"]["bits_per_byte_after"]
+    assert "Before and after tuning" in (run.folder / "README.md").read_text()
+
+
 def test_the_best_adapter_is_kept(recipe, tmp_path):
     worst = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     recipe["training"].update(worst, eval_steps=2, save_steps=2)

@@ -1,0 +1,20 @@
+# A calculator head and a small adapter for a pretrained chat model, in about an hour on two CPU cores.
+format_version: 2
+backbone:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+method:
+  name: calculator
+lora:  # it teaches short replies that restate the sum. Without it, only the head is trained
+  r: 16
+training:
+  max_steps: 640
+  per_device_train_batch_size: 3
+  learning_rate: 0.0015
+  adam_beta2: 0.98
+  warmup_steps: 0.03
+  lr_scheduler_type: linear
+  eval_steps: 0.34
+  logging_steps: 0.025
+  save_steps: 0.05
+eval:
+  periodic_items: 48
