@@ -208,9 +208,17 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("numvalue ")]
 
 
-# The results page's commands take hours. The tutorial's are run above, and the serving page's in tests/shipping.
+# The results page's commands take hours. The others' are run above, in tests/shipping and in tests/calculator.
+RUN_ELSEWHERE = ("results", "tutorial", "serving", "calculator")
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) and Path(page).stem not in ("results", "tutorial", "serving")]
+    "page",
+    [
+        page
+        for page in PAGES
+        if commands(page) and Path(page).stem not in ("results", "tutorial", "serving", "calculator")
+    ],
 )
 def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
     text = " ".join(map(" ".join, commands(page)))
