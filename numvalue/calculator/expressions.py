@@ -17,11 +17,9 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
 }
+_X = r"(?<=[0-9)%])[xX](?= ?[-$(.0-9])|(?<= )[xX](?= ?[-$(.]*[0-9])"  # between numbers
 _NOTATION = [
-    (
-        re.compile(r"\\times|\\cdot|[×·]|(?<=[0-9)%])[xX](?= ?[-$(.0-9])|(?<= )[xX](?= ?[-$(.]*[0-9])|(?<=% )of\b"),
-        " * ",
-    ),
+    (re.compile(rf"\\times|\\cdot|[×·]|{_X}|(?<=% )of\b"), " * "),
     (re.compile(r"\\div|÷"), "/"),
     (re.compile("[−–]"), "-"),
     (re.compile(r"\\(?=[$%])|\\left|\\right|\([A-Za-z' /]{2,40}\)"), ""),
@@ -32,10 +30,10 @@ _AFTER = r"(?P<percent> ?%)?(?:[A-Za-z]{2,}+|[mg]\b)?(?:(?: ?/ ?| |-)[A-Za-z][A-
 _OPENING = rf"(?P<opening>(?:[ (]|-(?=\())*+)(?:{CURRENCY} ?)?"
 _BETWEEN, _LAST = re.compile(f"{_AFTER}(?P<operator>[-+*/]?){_OPENING}"), re.compile(_AFTER)
 _FIRST = re.compile(rf"{_OPENING}\Z")
+# What makes an expression part of a larger one, which we cannot read.
 _BOUND = re.compile(r"[-+*/^√!{_]\s*\Z|\\(?!\()[A-Za-z]*\s*\Z|\b(?:mod|modulo|plus|minus|times|by|root of|sqrt)\s*\Z")
-_LAYOUT = re.compile(
-    r"\A\s*[-*] |\A\s*\*\*|(?<=[A-Za-z:] )\*\*|(?<=[A-Za-z:])\*\*(?= )|\\(?=[(\[])"
-)  # bullets, bold, LaTeX
+# A bullet, bold type, and the start of LaTeX.
+_LAYOUT = re.compile(r"\A\s*[-*] |\A\s*\*\*|(?<=[A-Za-z:] )\*\*|(?<=[A-Za-z:])\*\*(?= )|\\(?=[(\[])")
 
 
 class Unreadable(Exception):
@@ -67,14 +65,15 @@ def last_expression(line: str, max_digits: int) -> Result | None:
         symbols += [*_marks(after["opening"]), sign]
 
     before = line[start : number.start][-2 * _MOST_SYMBOLS :]
+    if at and len(before) == 1:  # it begins inside `2 3/4`, `1 000`, `1,5` or `10:30`
+        raise Unreadable
     first = _FIRST.search(before)
     assert first is not None  # it also matches nothing
     opening, before = _marks(first["opening"]), before[: first.start()]
     if _BOUND.search(before) or (first[0].startswith("(") and before[-1:].isalpha()):
         raise Unreadable
-    return _evaluated(
-        [*symbols, *opening[: symbols.count(")") - symbols.count("(") + opening.count("-")]][::-1], max_digits
-    )
+    unopened = symbols.count(")") - symbols.count("(") + opening.count("-")
+    return _evaluated([*symbols, *opening[:unopened]][::-1], max_digits)
 
 
 def _marks(text: str) -> list[str]:

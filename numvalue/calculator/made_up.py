@@ -13,7 +13,7 @@ from random import Random
 from typing import NamedTuple
 
 from numvalue.calculator.expressions import Unreadable, last_expression
-from numvalue.calculator.values import Result, spelled
+from numvalue.calculator.values import spelled
 from numvalue.data.example import ASSISTANT, Example, Turn
 from numvalue.numerals import plainly
 
@@ -37,7 +37,6 @@ class Sum(NamedTuple):
     text: str
     formula: str
     result: str
-    operation: str
 
 
 @cache
@@ -92,12 +91,8 @@ class Maker:
             stated = self.fill("statements")
             before, _, after = stated.text.partition("{r}")
             results.append((len(text + before.rstrip(" ")), len(text + before + stated.result) + 1))
-            text += (
-                before
-                + stated.result
-                + after
-                + self.rng.choice(["\n", "\n", "\n\n", " " * after.endswith(".") or "\n"])
-            )
+            gap = self.rng.choice(["\n", "\n", "\n\n", " " if after.endswith(".") else "\n"])
+            text += before + stated.result + after + gap
         return text, results
 
     def fill(self, name: str, earlier: str = "") -> Sum:
@@ -108,13 +103,10 @@ class Maker:
             values = self._values(expression, pattern, sizes, told) | ({"r": earlier} if earlier else {})
             formula = _VARIABLE.sub(lambda match, values=values: values[match[0]], expression)  # type: ignore[misc]
             with suppress(Unreadable):
-                result: Result | None = last_expression(formula, _LIMIT)
-                if (
-                    result
-                    and (not told or result.value > 0)
-                    and (text := spelled(result.value, result.operands, _LIMIT))
-                ):
-                    return Sum(self._filled(pattern, values), formula, text[0], expression)
+                result = last_expression(formula, _LIMIT)
+                text = result and (not told or result.value > 0) and spelled(result.value, result.operands, _LIMIT)
+                if text:
+                    return Sum(self._filled(pattern, values), formula, text[0])
         return self.fill(name, earlier)
 
     def _values(self, expression: str, pattern: str, sizes: dict[tuple[int, int], int], told: bool) -> dict[str, str]:
@@ -130,15 +122,11 @@ class Maker:
             priced = f"${{{name}}}" in pattern
             decimals = 2 * (rng.random() < 0.3) if priced else decimals
             negative = signed and not priced and rng.random() < 0.6
-            digits = max(digits - decimals, int(rng.random() < 0.7))
-            values[name] = number(
-                rng, digits or int(not decimals), decimals=decimals, negative=negative, grouped=grouped
-            )
+            digits = max(digits - decimals, int(rng.random() < 0.7), int(not decimals))
+            values[name] = number(rng, digits, decimals=decimals, negative=negative, grouped=grouped)
         if (quotient := _QUOTIENT.match(expression)) and rng.random() < (0.85 if told else 0.5):
-            whole = Decimal(plainly(values.get(quotient[2], quotient[2]))) * rng.randrange(
-                2, 10 ** max(high // 2, 1) + 9
-            )
-            values[quotient[1]] = format(whole, ",f" if grouped else "f")
+            divisor, times = values.get(quotient[2], quotient[2]), rng.randrange(2, 10 ** max(high // 2, 1) + 9)
+            values[quotient[1]] = format(Decimal(plainly(divisor)) * times, ",f" if grouped else "f")
         # An irrelevant number must look like the others.
         return values | {name: number(rng, rng.randint(min(low, high), high), grouped=grouped) for name in "xy" * told}
 

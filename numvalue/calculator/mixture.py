@@ -55,7 +55,7 @@ class Writing(NamedTuple):
 def mix(
     logits: Tensor, needed: np.ndarray, scan: Scan, state: State, head: Head, tokens: Tokens, config: CalculatorConfig
 ) -> list[list[Calculation]]:
-    """Change `logits` (N, V) at the `needed` positions in place, and return each row's finished calculations."""
+    """Change `logits` (N, V) at the `needed` positions in place, and return the calculations that each row has."""
     places = [divmod(each, scan.ids.shape[1]) for each in needed.tolist()]
     begun = _calculations(logits, places, scan, state, head, tokens, config)
     done: list[list[Calculation]] = [[] for _ in scan.ids]
@@ -71,6 +71,8 @@ def mix(
                 following |= _write(logits[at], tokens.openers[space], whole, tokens)
         elif writing and writing.rest:
             following |= _write(logits[at], slice(None), writing, tokens)
+            cut = column == scan.ids.shape[1] - 1 and len(writing.rest) < len(writing.calculation.result)
+            done[row] += [writing.calculation] * cut
         elif writing:
             following |= _end(logits[at], writing, tokens)
             done[row] += [writing.calculation] * (not writing.marked)

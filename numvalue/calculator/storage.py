@@ -1,6 +1,7 @@
 """A calculator's checkpoint. Where the backbone has a name and is unchanged, it holds only the head and any adapter."""
 
 import os
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,9 @@ from numvalue.tokenization.spelling import token_bytes
 
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"  # as peft names them
 _STRIDE = 97  # of the values that tell whether a weight has changed
+_FREE = ("threshold", "max_digits", "chat")  # the options that may change on loading
 # What `from_pretrained` is told of the calculator's own files, or by the Auto classes.
-_NOT_FOR_BACKBONE = ("revision", "subfolder", "name_or_path", "adapter_kwargs", "threshold", "max_digits", "chat")
+_NOT_FOR_BACKBONE = ("revision", "subfolder", "name_or_path", "adapter_kwargs")
 
 
 class StorageMixin:
@@ -83,8 +85,11 @@ class StorageMixin:
         cls: Any, source: Source, *args: Any, backbone: Any = None, trains_lora: bool = False, **options: Any
     ) -> Any:
         """`backbone` replaces the one that the checkpoint names. An adapter is merged, unless it `trains_lora`."""
+        for name in options.keys() - _FREE:
+            for near in get_close_matches(name, _FREE, n=1, cutoff=0.8):
+                raise NumValueError(f"A calculator has no option {name!r}. Did you mean {near!r}?")
         config = options.pop("config", None) or CalculatorConfig.from_pretrained(source, **options)
-        config.update({name: options.pop(name) for name in ("threshold", "max_digits", "chat") if name in options})
+        config.update({name: options.pop(name) for name in _FREE if name in options})
         if not config.named_backbone:
             if backbone is not None:
                 raise NumValueError(f"{source} holds its own backbone. Leave out backbone=.")
@@ -137,11 +142,12 @@ def _open_backbone(source: Source, record: Record, given: Any, options: dict[str
         if not given and not Path(str(record.backbone)).is_absolute():
             revision = f" --revision {record.revision}" * bool(record.revision)
             remedy = f"With a network, download it once: hf download {record.backbone}{revision}. {remedy}"
+        dtype = options.get("dtype") or record.dtype
         try:
-            backbone = load_model(
-                given or record.backbone, **{**options, **place, "dtype": options.get("dtype") or record.dtype}
-            )
+            backbone = load_model(given or record.backbone, **{**options, **place, "dtype": dtype})
         except NumValueError as error:
+            if isinstance(error.__cause__, TypeError):  # a wrong option
+                raise
             raise NumValueError(
                 f"{shown} needs its backbone, {given or record.backbone}. {remedy} ({error})"
             ) from error

@@ -63,10 +63,8 @@ def spelled(value: Fraction, operands: Sequence[Operand], max_digits: int) -> tu
     if not scientific:
         return format(exact, ",f" if any("," in each.text for each in operands) else "f"), rounded
     mantissa, exponent = format(exact, "e").split("e")
-    return (
-        f"{mantissa.rstrip('0').rstrip('.') if '.' in mantissa and not rounded else mantissa}e{int(exponent)}",
-        rounded,
-    )
+    mantissa = mantissa.rstrip("0").rstrip(".") if "." in mantissa and not rounded else mantissa
+    return f"{mantissa}e{int(exponent)}", rounded
 
 
 def is_written_as(value: Fraction, written: Operand) -> bool:

@@ -119,10 +119,9 @@ class CalculatorJob(PromptJob):
 def _notes(maker: Maker, tokenizer: Any) -> Row:
     text, results = maker.notes()
     encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+    inside = {at for start, end in results for at in range(start, end)}
     spans = enumerate(encoded["offset_mapping"], 1)
-    learned = (
-        at for at, (left, right) in spans if any(left < end and max(right, left + 1) > start for start, end in results)
-    )
+    learned = (at for at, (left, right) in spans if not inside.isdisjoint(range(left, max(right, left + 1))))
     return Row([start_token(tokenizer), *encoded["input_ids"]], [], tuple(learned))
 
 

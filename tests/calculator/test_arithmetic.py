@@ -86,6 +86,7 @@ def test_an_expression_has_its_value_in_its_operands_style(line, result):
     [
         *("1 / 0", "1 / (2 - 2)", "2^3 + 1", "2**3 + 1", "2x + 3 * 4", "a + 3 * 4", "3 + 4x", "sqrt(16) + 2"),
         *("100 + 10%", "7 mod 4 + 1", "3 + 4!", "1 + 2) * 3", "9" * 1025 + " + 1", "1e99999999999999999999999 + 1"),
+        *("2 3/4 + 1", "1 000 + 5", "1,5 + 2", "10:30 + 5"),
         *("(" * 500 + "1 + 1" + ")" * 500, " + ".join("1" * 1000)),
     ],
     ids=lambda line: line[:20],
@@ -116,7 +117,7 @@ def test_each_made_up_pattern_is_filled_with_its_operands_and_its_result(name, h
     maker = Maker("test", held_out=held_out)
 
     for _ in lines(name, held_out=held_out):
-        text, formula, result, _ = maker.fill(name, "7")
+        text, formula, result = maker.fill(name, "7")
 
         source = re.sub(r"([\d.]+)%", r"(\1 / 100)", formula.replace(",", "")).translate(str.maketrans("×÷", "*/"))
         assert float(result.replace(",", "")) == pytest.approx(eval(source), rel=1e-5, abs=1e-4) or len(formula) > 30

@@ -186,6 +186,7 @@ def test_scores_streams_pipelines_and_explanations_are_the_mixtures(calculator, 
 
     assert "".join(streamer) == text == piped[0]["generated_text"].removeprefix(prompt) and text.startswith(" 0.666667")
     assert str(calculation) == "2 ÷ 3 = 0.666667  (probability 0.99, rounded)" and calculation.operands == ("2", "3")
+    assert numvalue.explain(calculator, base_tokenizer, [prompt], max_new_tokens=4)[0].calculations == [calculation]
     assert right > -2 > -8 > wrong and found.median == 144
 
 
@@ -216,6 +217,8 @@ def test_a_checkpoint_names_its_backbone_until_that_changes(
 
     assert b"backbone." not in (tmp_path / "small/model.safetensors").read_bytes()
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "small")(**batch()).logits, logits)
+    with pytest.raises(NumValueError, match="Did you mean 'threshold'"):
+        numvalue.load(tmp_path / "small", treshold=1)
     control = numvalue.load(tmp_path / "small", calculator=False)[0](**batch()).logits
     assert_close(numvalue.load(tmp_path / "small", threshold=1)[0](**batch()).logits, control)
     make_backbone(initializer_range=0.1).save_pretrained(tmp_path / "base")
