@@ -45,8 +45,8 @@ def attach_calculator(
     backbone, tokenizer = opened("attach_calculator", backbone, tokenizer, load_options)
     texts = _token_texts(tokenizer, backbone)
     layers, size = _layers(backbone)
-    sizes = {"layers": layers, "read_size": size, "token_bytes": len(texts)}
-    model = CalculatorForCausalLM(CalculatorConfig(text_config=backbone.config, **options, **sizes), backbone)
+    options |= {"layers": layers, "read_size": size, "token_bytes": len(texts)}
+    model = CalculatorForCausalLM(CalculatorConfig(text_config=backbone.config, **options), backbone)
     model.token_texts.copy_(texts)
     model.generation_config = backbone.generation_config
     if by_name and load_options.keys() <= {"dtype", "attn_implementation", *hub_options(load_options)}:

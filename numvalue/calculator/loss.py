@@ -41,7 +41,7 @@ class _Case(NamedTuple):
     place: tuple[int, int]
     start: Start
     space: bytes
-    count: int  #: the labels that the two terms cover: those of the number, if a program gives it
+    size: int  #: the labels that the two terms cover: those of the number, if a program gives it
     ended: bool  #: whether the token after the number is among them
     programs: list[int]
 
@@ -66,8 +66,8 @@ def training_loss(
     first = np.array([index[case.place] for case in cases])
     covered, right = np.zeros((len(cases), len(chosen)), np.float32), np.zeros((len(cases), len(PROGRAMS)), bool)
     for at, case in enumerate(cases):
-        covered[at, first[at] : first[at] + case.count], right[at, case.programs] = 1, True
-    facts = [(bool(case.space), case.ended, first[at], first[at] + case.count - 1) for at, case in enumerate(cases)]
+        covered[at, first[at] : first[at] + case.size], right[at, case.programs] = 1, True
+    facts = [(bool(case.space), case.ended, first[at], first[at] + case.size - 1) for at, case in enumerate(cases)]
     spaced, ended, opening, closing = upload(facts, logs.device, np.int64).T
     gate, programs = (each.to(logs.device) for each in head(reads, *zip(*(case[:2] for case in cases), strict=True)))
     matches = upload(right, logs.device)

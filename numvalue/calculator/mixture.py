@@ -63,7 +63,7 @@ def mix(
         if not scan.real[row, column]:
             continue
         writing = state.writing[row].get(scan.ids[row, column]) if scan.since[row, column] < column else None
-        state.writing[row] = following = {}
+        state.writing[row] = following = dict[int, Writing]()
         if calculation := begun.get(at):
             odds = math.log(calculation.probability / (1 - calculation.probability))
             for space in scan.starts[row, column].spaces:
@@ -121,8 +121,8 @@ def _write(logits: Tensor, among: Any, writing: Writing, tokens: Tokens) -> dict
     logits[among] += _log_share(-writing.odds)
     odds = (own - logits[ids]).clamp(max=_MOST_ODDS).tolist()
     logits[ids] = torch.logaddexp(logits[ids], own)
-    rests = (writing.rest[len(tokens.text(index)) :] for index in ids)
-    return {index: Writing(writing.calculation, *each) for index, *each in zip(ids, rests, odds, strict=True)}
+    pairs = zip(ids, odds, strict=True)
+    return {index: writing._replace(rest=writing.rest[len(tokens.text(index)) :], odds=each) for index, each in pairs}
 
 
 def _end(logits: Tensor, writing: Writing, tokens: Tokens) -> dict[int, Writing]:

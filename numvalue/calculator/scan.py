@@ -60,8 +60,9 @@ class Scan:
     ) -> None:
         count = ids.shape[1]
         packed = positions is not None and positions.ndim == 2 and positions.shape[1] == count > 1
+        firsts = positions.eq(0).expand_as(ids) if packed and positions is not None else None
         mask = torch.ones_like(ids) if mask is None else mask[:, -count:]
-        self.ids, self.real, anew = to_host([ids, mask, (positions == 0).expand_as(ids) if packed else None])
+        self.ids, self.real, anew = to_host([ids, mask, firsts])
         self.cached = 0 if state.reads is None else state.reads.shape[1]  #: the columns before these
         self.starts: dict[tuple[int, int], Start] = {}  #: by row and column
         #: For each token, the column where the result that it may be part of would have started. Else its own.
@@ -80,7 +81,7 @@ class Scan:
                 else:
                     start = None
 
-    def needed(self, wanted: np.ndarray, *, last: bool) -> np.ndarray:
+    def needed(self, wanted: list[int], *, last: bool) -> np.ndarray:
         """The positions, counted through B × T, whose backbone logits it takes to mix the `wanted` ones.
 
         With `last`, also each row's last, from which a cache goes on.

@@ -40,15 +40,17 @@ _NOT_FOR_BACKBONE = ("revision", "subfolder", "name_or_path", "adapter_kwargs")
 class StorageMixin:
     backbone: Any
     config: Any
+    _keys_to_ignore_on_save: Any
     _merged: dict[str, Tensor] | None = None  #: the stored adapter, once it is merged into the backbone
     _fingerprint: list[float] | None = None
 
     def name_backbone(self) -> None:
         """From now on, save the name of the backbone, which has just been loaded, in place of its weights."""
         name, known = self.backbone.name_or_path, origin(self.backbone)
-        place = {"backbone": str(Path(name).absolute()) if Path(name).is_dir() else name, "revision": known.revision}
+        name = str(Path(name).absolute()) if Path(name).is_dir() else name
         dtype = str(self.backbone.dtype).removeprefix("torch.")
-        record = Record(**place, subfolder=known.subfolder, dtype=dtype, sample=sample_weights(self.backbone))
+        record = Record(backbone=name, revision=known.revision, subfolder=known.subfolder, dtype=dtype)
+        record.sample = sample_weights(self.backbone)
         self.config.named_backbone = record.model_dump(exclude_defaults=True)
         self._note_backbone()
 
@@ -93,7 +95,7 @@ class StorageMixin:
         if not config.named_backbone:
             if backbone is not None:
                 raise NumValueError(f"{source} holds its own backbone. Leave out backbone=.")
-            model = super().from_pretrained(source, *args, config=config, **options)
+            model = super().from_pretrained(source, *args, config=config, **options)  # type: ignore[misc]
             model.backbone.requires_grad_(False)
             return model
 
@@ -124,7 +126,7 @@ class StorageMixin:
 
     def _note_backbone(self) -> None:
         self._fingerprint = _fingerprint(self.backbone)
-        self._keys_to_ignore_on_save: Any = {
+        self._keys_to_ignore_on_save = {
             f"backbone.{name}" for name in self.backbone.state_dict() if ".lora_" not in name
         }
 
@@ -144,7 +146,7 @@ def _open_backbone(source: Source, record: Record, given: Any, options: dict[str
             remedy = f"With a network, download it once: hf download {record.backbone}{revision}. {remedy}"
         dtype = options.get("dtype") or record.dtype
         try:
-            backbone = load_model(given or record.backbone, **{**options, **place, "dtype": dtype})
+            backbone = load_model(given or str(record.backbone), **{**options, **place, "dtype": dtype})
         except NumValueError as error:
             if isinstance(error.__cause__, TypeError):  # a wrong option
                 raise

@@ -52,4 +52,6 @@ def command(
     if not explain:
         return print(numvalue.complete(model, tokenizer, [asked], max_new_tokens=budget)[0].strip())
     text, calculations = numvalue.explain(model, tokenizer, [asked], max_new_tokens=budget)[0]
-    print(text.strip(), "", *(calculations or ["The calculator wrote no number of this reply."]), sep="\n")
+    print(
+        text.strip(), "", *(list(map(str, calculations)) or ["The calculator wrote no number of this reply."]), sep="\n"
+    )

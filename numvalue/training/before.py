@@ -34,7 +34,7 @@ def compare(job: Job, model: Any, tokenizer: Any, batch_size: int, *, tested: bo
     model.cpu()  # to make room on the device
     try:
         with processes.together():
-            name, hub = str(settings.name), {"revision": settings.revision}
+            name, hub = str(settings.name), dict[str, Any](revision=settings.revision)
             untouched = load_model(name, **hub, **model_options(settings)).to(device)
             own = load_tokenizer(settings.tokenizer) if settings.tokenizer else load_tokenizer(name, **hub)
         own.chat_template = own.chat_template or tokenizer.chat_template

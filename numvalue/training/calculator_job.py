@@ -59,6 +59,8 @@ class _Item(NamedTuple):
 class CalculatorJob(PromptJob):
     """It is scored on the user's held-out prompts, or else on made-up questions in wordings that it never trains on."""
 
+    sample: list[Any]
+
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self._longer, self._passages = recipe, False, list[str]()
         data, settings, own = recipe.data, recipe.eval, list[Example]()
@@ -109,11 +111,11 @@ class CalculatorJob(PromptJob):
             OWN: own,
         }
         batches = {kind: _batches(rows[kind], size, Random(f"{seed} {kind}")) for kind in rows}
-        items = [_Item(row, kind) for kind in order for row in next(batches[kind])]
-        self.sample, collate = items[:1], partial(_collate, Collator(padding_id(tokenizer)))
+        ordered = [_Item(row, kind) for kind in order for row in next(batches[kind])]
+        self.sample, collate = ordered[:1], partial(_collate, Collator(padding_id(tokenizer)))
         loss = partial(_loss, options.keep_weight)
         periodic = Questions.of(self.periodic, tokenizer, config)
-        return Task(items, collate, loss, lambda model: periodic_scores(model, tokenizer, periodic, arguments))
+        return Task(ordered, collate, loss, lambda model: periodic_scores(model, tokenizer, periodic, arguments))
 
 
 def _notes(maker: Maker, tokenizer: Any) -> Row:
