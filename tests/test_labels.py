@@ -27,7 +27,7 @@ def test_a_label_gets_no_digit_loss(make_model, encode):
 
 
 def test_an_answer_is_scored_without_the_mark(make_model, tokenizer, monkeypatch):
-    monkeypatch.setattr(runner, "generate_all", lambda *_: [Completion(" Option 3", True)])
+    monkeypatch.setattr(runner, "generate_all", lambda *_: [Completion(" Option 3", True, [])])
 
     assert numvalue.evaluate(make_model(), tokenizer, [Example("Which?", " Option <nonum>3")])["exact_match"] == 1
 

@@ -67,7 +67,7 @@ def test_other_completions_are_compared_as_text(completion):
 
 def test_evaluate_reads_questions_and_counts_misses(make_model, tokenizer, tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text('Question;Answer\nhow much?;"2 * 500\n#### 1000"\nand now?;#### 0\n')
-    written = [Completion("It is $1,000.00!", True), Completion("No idea.", True)]
+    written = [Completion("It is $1,000.00!", True, []), Completion("No idea.", True, [])]
     monkeypatch.setattr(runner, "generate_all", lambda *_: written)
 
     results = numvalue.evaluate(make_model(), tokenizer, tmp_path / "a.csv")
