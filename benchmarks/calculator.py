@@ -165,7 +165,7 @@ def no_sums(model, tokenizer, options):
     """The first 24 tokens of each reply, to compare with the other methods'."""
     prompts = (PROMPTS / "no-sums.txt").read_text(encoding="utf-8").splitlines()[: options.items]
     written = [each.text for each in replies(model, tokenizer, prompts, [24] * len(prompts))]
-    return {"sums": sum(bool(re.match(r"\(?-?[0-9][0-9,.%]* [-+×÷] ", each)) for each in written), "replies": written}
+    return {"sums": sum(bool(re.match(r"\(?-?[0-9][0-9,.%]* [-+*/×÷] ", each)) for each in written), "replies": written}
 
 
 def speed(model, tokenizer, options):

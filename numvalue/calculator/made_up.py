@@ -22,9 +22,13 @@ _HELD_OUT, _LIMIT = 12, 1024
 _SLOT, _VARIABLE = re.compile(r"\{(\w+)\}"), re.compile(r"\b[a-fr]\b")
 _QUOTIENT = re.compile(r"([a-f]) ÷ ([a-f]|[0-9]+)")
 #: The digits of an operand, as ranges with their weights. Long numbers cost many tokens, and teach little more.
-_ASKED, _TOLD = {(1, 3): 52, (4, 8): 30, (9, 16): 12, (17, 32): 6}, {(1, 2): 62, (2, 4): 26, (5, 9): 12}
-_CONVERSATION = 250  # characters, after which no further question is asked
-_NOTES = 150
+_ASKED, _TOLD = {(1, 3): 60, (4, 8): 24, (9, 16): 10, (17, 32): 6}, {(1, 2): 62, (2, 4): 26, (5, 9): 12}
+#: The shapes of written expressions, where each `?` is any operation, and the ways to write an operation.
+_SHAPES = ("a ? b",) * 5 + ("(a ? b) ? c",) * 3 + ("a ? (b ? c)", "a ? b ? c", "(a ? b) ? (c ? d)", "(a ? b ? c) ? d")
+_SIGNS = {"+": ["+"], "-": ["-"], "×": ["*", "*", "×", "x"], "÷": ["/", "/", "÷"]}
+_WORDS = {"+": ["plus"], "-": ["minus"], "×": ["times", "multiplied by"], "÷": ["divided by", "over"]}
+_CONVERSATION = 380  # characters, after which no further question is asked
+_NOTES, _UNDEFINED = 150, "undefined"
 _FAMILIAR = str.maketrans("×÷", "*/")  # each is one token, which a backbone knows from code and sums
 _NAMES = """Ava Ben Carla Dev Elena Farid Grace Hugo Ines Jack Kim Leo Maya Noah Olga Paul Quinn Rosa Sam Tina Uma
 Victor Wendy Yusuf Zoe Adam Bella Chen Dora Ed Fiona Greg Hana Ivan Julia Kofi Lucy Max Nina Oscar Priya Ravi Sara"""
@@ -61,25 +65,43 @@ class Maker:
     def conversation(self) -> Example:
         """One question or several, each answered by its sum, such as `48213 * 77 = 3712401`."""
         rng, last = self.rng, None
-        turns = [Turn("system", rng.choice(_SYSTEM))] * (rng.random() < 0.15)
+        turns = [Turn("system", rng.choice(_SYSTEM))] * (rng.random() < 0.35)
         while sum(len(each.content) + sum(map(str.isdigit, each.content)) * 3 for each in turns) < _CONVERSATION:
-            follows = last is not None and len(last.result) < 12 and rng.random() < 0.12
-            last = self.fill("follow-ups", last.result) if follows and last else self.question()
+            follows = last is not None and len(last.result) < 12 and last.result != _UNDEFINED and rng.random() < 0.07
+            last = self.fill("follow-ups", last.result) if follows and last else self._any_question()
             turns += [Turn("user", last.text), Turn(ASSISTANT, f"{last.formula.translate(_FAMILIAR)} = {last.result}")]
         return Example(turns[-2].content, turns[-1].content, turns=tuple(turns[:-1]))
 
     def test_item(self) -> Example:
         """A question whose reply is scored by its last number."""
         story = self.rng.random() < 0.5
-        asked, task = self.question(story), "word problems" if story else "direct questions"
+        asked = self._framed(self.fill("stories" if story else "wordings"), story)
+        task = "word problems" if story else "direct questions"
         return Example(asked.text, f"#### {asked.result}", task=task, turns=(Turn("user", asked.text),))
 
-    def question(self, story: bool | None = None) -> Sum:
+    def _any_question(self) -> Sum:
+        """Direct questions are the shortest, and so teach the most for their time."""
+        kind = self.rng.choices(["stories", "wordings", "expression", "zero"], [27, 57, 15, 1])[0]
+        if kind == "zero":
+            values = {"a": number(self.rng, self.rng.randint(1, 4)), "b": "0"}
+            divisions = [line[8:] for line in lines("wordings") if line.startswith("a ÷ b | ")]
+            pattern = self.rng.choice([self.rng.choice(divisions), self._asking("a ÷ b")])
+            return Sum(self._filled(pattern, values), f"{values['a']} ÷ 0", _UNDEFINED)
+        return self._framed(self.fill(kind), kind != "wordings")
+
+    def _asking(self, expression: str) -> str:
+        """A pattern that asks for the expression as it is written, in signs or in words."""
         rng = self.rng
-        story = rng.random() < 0.5 if story is None else story
-        asked = self.fill("stories" if story else "wordings")
+        in_words = rng.random() < 0.2
+        ways, gap = _WORDS if in_words else _SIGNS, " " * (in_words or rng.random() < 0.6)
+        slots = _VARIABLE.sub(r"{\g<0>}", expression)
+        written = re.sub(" (.) ", lambda sign: gap + rng.choice(ways[sign[1]]) + gap, slots)
+        return self._deal("askings").replace("{}", written)
+
+    def _framed(self, asked: Sum, seldom: bool) -> Sum:
+        rng = self.rng
         text = asked.text
-        if rng.random() < (0.06 if story else 0.4):
+        if rng.random() < (0.06 if seldom else 0.35):
             text = self._filled(self._deal("framings"), {}).replace("{}", text)
         text = text.lower() if rng.random() < 0.1 else text
         return asked._replace(text=text.rstrip("?.") if rng.random() < 0.1 else text)
@@ -96,8 +118,12 @@ class Maker:
         return text, results
 
     def fill(self, name: str, earlier: str = "") -> Sum:
-        """The next pattern of a file, with numbers. In a story no amount is negative, and most quotients are whole."""
-        expression, _, pattern = self._deal(name).partition(" | ")
+        """A file's next pattern or a new `expression`, with numbers. A story has no negative ones, and few fractions."""
+        if name == "expression":
+            expression = re.sub(r"\?", lambda _: self.rng.choice("+-×÷"), self.rng.choice(_SHAPES))
+            pattern = self._asking(expression)
+        else:
+            expression, _, pattern = self._deal(name).partition(" | ")
         told, sizes = name == "stories", _TOLD if name == "stories" else _ASKED
         for _ in range(200):
             values = self._values(expression, pattern, sizes, told) | ({"r": earlier} if earlier else {})

@@ -16,6 +16,7 @@ _IN_NUMBER = re.compile(rb"[0-9](?:[.,]|[eE][-+]?)?\Z")
 _NEEDS_SPACE = re.compile(rf"(?:[{JOINER}.]|(?<![{JOINER}0-9%])(?:-|−){CURRENCY}?)\Z".encode())
 _MONEY = re.compile(rf"{CURRENCY} ?\Z".encode())
 _EQUALS = re.compile(rf"(?:=|≈)(?:[ *\\]|{CURRENCY})*\Z".encode())
+_TIMES = re.compile(rb"(?<=[0-9])[xX](?=[0-9])")  # to the grammar, the 456 of `123x456` is part of a name
 _LINE_START = re.compile("\n|=|≈".encode())
 
 
@@ -60,7 +61,7 @@ class Reader:
     def read(self, token: bytes, column: int) -> Start | None:
         opens = token in (b" ", b"-", b" -") and space_of(token) in self._spaces
         opens |= token == b"-" and self.in_number and self._text.endswith(b" ")  # ` -` may come as two tokens
-        self._text += token
+        self._text = self._text[:-2] + _TIMES.sub(b"*", self._text[-2:] + token)
         self._columns += [column] * len(token)
         if (cut := len(self._text) - self._tail) > self._tail:
             self._text, self._columns, self._scanned = (

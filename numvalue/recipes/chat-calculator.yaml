@@ -7,14 +7,14 @@ method:
 lora:  # it teaches short replies that restate the sum. Without it, only the head is trained
   r: 16
 training:
-  max_steps: 640
-  per_device_train_batch_size: 3
-  learning_rate: 0.0015
+  max_steps: 800
+  per_device_train_batch_size: 2
+  learning_rate: 0.001
   adam_beta2: 0.98
   warmup_steps: 0.03
   lr_scheduler_type: linear
-  eval_steps: 0.34
+  eval_steps: 0.5
   logging_steps: 0.025
   save_steps: 0.05
 eval:
-  periodic_items: 48
+  periodic_items: 32

@@ -44,10 +44,10 @@ from numvalue.training.trainer import Task
 logger = logging.getLogger(__name__)
 
 SUMS, NOTES, KEPT, OWN = range(4)
-_ROUND = (SUMS, SUMS, KEPT, SUMS, OWN, SUMS, NOTES, SUMS, SUMS, KEPT, SUMS, OWN)
+_ROUND = (SUMS, SUMS, KEPT, SUMS, OWN, SUMS, KEPT, NOTES, SUMS, SUMS, KEPT, SUMS, OWN)
 _HANDICAP = 10.0
 _POOL = 16  # batches that are sorted by length together
-_REPLY, _PASSAGE, _BLOCK = 24, 64, 256  # tokens of a kept reply, of a kept passage, and of a row of raw text
+_REPLY, _PASSAGE, _BLOCK = 16, 64, 256  # tokens of a kept reply, of a kept passage, and of a row of raw text
 _AT_ONCE = 64
 
 
