@@ -20,7 +20,7 @@ test-lowest:
 	$(PYTHON) -m venv --clear $(VENV)-lowest
 	$(VENV)-lowest/bin/python -m pip install --quiet uv
 	$(UV) --resolution lowest-direct --editable '.[peft,trl,lm-eval,tables,datasets]'
-	$(UV) bitsandbytes hypothesis ntloss pytest pytest-xdist
+	$(UV) bitsandbytes hypothesis ntloss openpyxl pytest pytest-xdist
 	touch $(VENV)-lowest/.installed
 	$(MAKE) test VENV=$(VENV)-lowest
 

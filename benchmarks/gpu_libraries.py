@@ -74,7 +74,7 @@ def a_table_is_fitted_on_the_gpu(model, batch):
         return None
     rows = np.random.default_rng(0).random((300, 2))
     fitted = numvalue.NumValueRegressor(n_models=1, max_steps=100).fit(rows, rows.sum(1))
-    return fitted._ensemble.models[0].device.type == "cuda" and fitted.score(rows, rows.sum(1)) > 0.8
+    return fitted._ensemble.networks.models[0].device.type == "cuda" and fitted.score(rows, rows.sum(1)) > 0.8
 
 
 CHECKS = (

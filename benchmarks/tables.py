@@ -18,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numvalue.tabular.prompts import END_TOKEN, MISSING_TOKEN, Oddities, category_tokens, named_prompts
 from timing import describe
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -31,7 +32,6 @@ from numvalue.tabular.cells import texts_of
 from numvalue.tabular.columns import Column
 from numvalue.tabular.ensemble import Ensemble, Settings
 from numvalue.tabular.fitting import default_steps
-from numvalue.tabular.prompts import END_TOKEN, MISSING_TOKEN, Oddities, category_tokens, named_prompts
 
 SEEDS = (1, 2, 3)  # the defaults were chosen on the splits of seed 0
 ESOL = ["smiles", "measured log solubility in mols per litre"]

@@ -43,6 +43,7 @@ PRIVATE = {
     "transformers:PreTrainedTokenizerFast": {"_add_tokens": "every way of adding a token ends there"},
     "torch:Tensor": {"_version": "it tells that a buffer has changed, without a read from its device"},
     "torch": {"_dynamo": "the home of the error that a missing compiler raises"},
+    "accelerate.state:PartialState": {"_shared_state": "a table's fit must put back the state that Trainer resets"},
     "accelerate.hooks": {"_hf_hook": "it holds an offloaded module's weights"},
     "trl:SFTTrainer": {"_prepare_dataset": "TRL's own would cut rows, and label prompts"},
     "lm_eval.models.huggingface:HFLM": {

@@ -118,7 +118,7 @@ class Maker:
         return text, results
 
     def fill(self, name: str, earlier: str = "") -> Sum:
-        """A file's next pattern or a new `expression`, with numbers. A story has no negative ones, and few fractions."""
+        """A file's next pattern or a new `expression`, with numbers. A story has none below 0, and few fractions."""
         if name == "expression":
             expression = re.sub(r"\?", lambda _: self.rng.choice("+-×÷"), self.rng.choice(_SHAPES))
             pattern = self._asking(expression)

@@ -10,7 +10,7 @@ from rich.console import Console
 from numvalue.cli.shared import AsJson, Plugins, Settings, one_process, overrides_of
 from numvalue.console import stderr
 
-Table = Annotated[Path, typer.Argument(metavar="TABLE", help="A CSV, TSV or Parquet file.")]
+Table = Annotated[Path, typer.Argument(metavar="TABLE", help="A CSV, TSV or Parquet file, or an Excel workbook.")]
 Decimal = Annotated[
     Literal["point", "comma"] | None, typer.Option(help="The file's decimal mark. By default its numbers tell.")
 ]
@@ -30,21 +30,21 @@ def fit(
     models: Annotated[int | None, typer.Option(min=1, help="How many to average: 4, or 1 with --backbone.")] = None,
     max_steps: Annotated[int | None, typer.Option(min=1, help="For each model. By default by the rows.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For the held-out rows and for training.")] = 0,
+    blend: Annotated[bool, typer.Option(help="Also draw on boosted trees and ridge, as far as they help.")] = True,
     decimal: Decimal = None,
     settings: Settings = None,
     as_json: AsJson = False,
     plugins: Plugins = None,
 ) -> None:
-    """Learn a quantity from a table, and report its error beside simple baselines."""
-    from numvalue.tabular import ensemble, run
+    """Learn a quantity from a table, and report its error and the columns that matter."""
+    from numvalue.tabular import facts, run
 
     one_process("fit")
     overrides = overrides_of(settings, None) or None
-    chosen = ensemble.Settings(
-        backbone=backbone, n_models=models, max_steps=max_steps, random_state=seed, overrides=overrides
+    chosen = facts.Settings(
+        backbone=backbone, n_models=models, max_steps=max_steps, random_state=seed, overrides=overrides, blend=blend
     )
-    if results := run.fit_file(table, target, out, chosen, holdout, ignore or [], decimal):
-        print_scores(results, as_json)
+    print_scores(run.fit_file(table, target, out, chosen, holdout, ignore or [], decimal), as_json)
     stderr.print(f"Saved in {out}")
 
 
@@ -69,4 +69,4 @@ def print_scores(results: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(results, indent=2))
     else:
-        Console().print(report.table(results))
+        Console().print(*report.tables(results))

@@ -24,7 +24,9 @@ def encoding_of(path: Path) -> str:
         raise NumValueError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except UnicodeDecodeError:
         raise NumValueError(_NOT_TEXT.format(path)) from None
-    if "\0" in text[:1000]:  # as in a workbook or an archive
+    if sample.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0")):
+        raise NumValueError(f"{path} is an Excel workbook or an archive, and not text. Save it as CSV or as text.")
+    if "\0" in text[:1000]:
         raise NumValueError(_NOT_TEXT.format(path))
     return encoding.removesuffix("-variants")
 

@@ -14,9 +14,12 @@ from numvalue.numerals import CURRENCY, ITEMS, plainly
 
 #: Among measurements these stand for a missing one. In a column of words they are words.
 MISSING = frozenset(["", "-", "?", "n/a", "na", "nan", "none", "null", "<na>"]) | CELL_ERRORS
+_MISSING_TO_PANDAS = frozenset(
+    "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null".split("|")  # noqa: SIM905
+)
 _NUMBERS = ITEMS[1]  # it leaves a currency sign in the cell's rest. See `sign_last`
 _SIGN_FIRST = re.compile(f"^(.)({CURRENCY})")
-_PLAIN = re.compile(r"[-+]?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|[-+]?inf(?:inity)?", re.IGNORECASE)
+PLAIN = re.compile(r"[-+]?[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|[-+]?inf(?:inity)?", re.IGNORECASE)
 # Spellings that spreadsheets use, and that the grammar of running text reads otherwise.
 _RESPELLED = [
     (re.compile(r"[\uff0c-\uff0e\uff10-\uff19]"), lambda match: unicodedata.normalize("NFKC", match[0])),  # full width
@@ -31,26 +34,24 @@ _RESPELLED = [
     ),
     (re.compile(r"^\D{0,2}[0-9]{1,2}(?:,[0-9]{2})+,[0-9]{3}(?![0-9])"), lambda lakhs: lakhs[0].replace(",", "")),
 ]
-_AROUND = r"\s*(?:[^\w\s]{{1,2}} ?){{0,2}}(?:{})(?:[eE][-+]?[0-9]+)?[^0-9]{{0,12}}"  # a sign, a currency, a unit
-_GROUPED = r"[1-9][0-9]{0,2}[.,][0-9]{3}"
-#: Cells that are one number: with a comma that can only be a decimal mark, with such a point, or with a mark in doubt.
-DECIMAL_COMMA, DECIMAL_POINT = (
-    re.compile(
-        _AROUND.format(
-            rf"(?!{_GROUPED}(?![0-9.,eE]))(?:[0-9]+|[0-9]{{1,3}}(?:[{other} \u00a0\u202f'][0-9]{{3}})+)[{mark}][0-9]+"
-        )
-    )
-    for mark, other in (",.", ".,")
-)
-EITHER_MARK = re.compile(_AROUND.format(_GROUPED))
-_WITH_COMMA = re.compile(_AROUND.format(r"(?:[0-9]+|[0-9]{1,3}(?:[. \u00a0\u202f'][0-9]{3})+)(?:,[0-9]+)?"))
+_CURRENCY_NAME = rf"(?:[A-Z]{{0,2}}{CURRENCY}|[A-Z]{{3}}) ?"
+_AMOUNT = r"[0-9][0-9.,'\u2019\u00a0\u202f ]*(?<=[0-9])"
+# Further ways to write a negative amount, as in `€(640.00)`, `(640.00 €)`, `€640.00-` and `-EUR 640.00`.
+_NEGATIVE = [
+    re.compile(rf"(?P<before>{_CURRENCY_NAME})?{form}(?P<after> ?(?:%|{_CURRENCY_NAME}))?")
+    for form in (rf"\( ?(?P<amount>{_AMOUNT}) ?\)", rf"(?P<amount>{_AMOUNT})[-−]")
+] + [
+    re.compile(rf"{first}(?P<before>{_CURRENCY_NAME})?(?P<amount>{_AMOUNT})(?P<after> ?(?:%|{_CURRENCY_NAME}))?{last}")
+    for first, last in ((r"\(", r"\)"), ("[-−–] ?", ""))
+]
+_ARABIC_MARKS = str.maketrans("\u066b\u066c\u066a", ".,%")
 
 
-def with_decimal_point(cell: str) -> str:
-    """A cell of a file with decimal commas: `1.234,5 kg` gives `1234.5 kg`."""
-    if not isinstance(cell, str) or not _WITH_COMMA.fullmatch(cell):
-        return cell
-    return re.sub(r"(?<=[0-9])[.,](?=[0-9])", lambda mark: "." * (mark[0] == ","), cell)
+def place_of(rows: pd.DataFrame | pd.Series, at: int) -> str:
+    """A row's name in a message. One from a file has its place there as its label."""
+    label = rows.index[at]
+    from_file = isinstance(label, str) and label.rpartition(" ")[0].endswith((", line", ", row"))
+    return str(label) if from_file else f"Row {label}"
 
 
 def texts_of(column: pd.Series) -> list[str]:
@@ -64,9 +65,22 @@ def _text(cell: Any) -> str:
     return str(cell).removesuffix(" 00:00:00") if isinstance(cell, date) else str(cell).strip()
 
 
+def cleaned(text: str) -> str:
+    """With accents composed, and empty if pandas would have read it as missing: a file and its frame must agree."""
+    return "" if text in _MISSING_TO_PANDAS else unicodedata.normalize("NFC", text)
+
+
+def respelled(text: str) -> str:
+    """An amount with the digits 0 to 9, and with its minus at them: `€(٦٤٠)` gives `€-640`."""
+    if not text.isascii():
+        text = re.sub(r"\d", lambda digit: str(unicodedata.decimal(digit[0])), text).translate(_ARABIC_MARKS)
+    match = next(filter(None, (pattern.fullmatch(text) for pattern in _NEGATIVE)), None)
+    return match.expand(r"\g<before>-\g<amount>\g<after>") if match else text
+
+
 def split(text: str, most: int) -> tuple[list[float], str]:
     """The first `most` numbers of a cell, and its other words. `74 bhp` gives `[74.0]` and `bhp`."""
-    if most and _PLAIN.fullmatch(text):
+    if most and PLAIN.fullmatch(text):
         return [float(text)], ""
     if most and text.casefold() in MISSING:
         return [], ""
@@ -99,6 +113,6 @@ def plain_numbers(column: pd.Series) -> np.ndarray | None:
         return column.to_numpy(np.float64, na_value=np.nan)
     texts = texts_of(column)
     with suppress(ValueError):
-        if all(not text or _PLAIN.fullmatch(text) for text in texts):
+        if all(not text or PLAIN.fullmatch(text) for text in texts):
             return np.array([float(text or "nan") for text in texts])
     return None

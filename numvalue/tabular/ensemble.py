@@ -1,166 +1,147 @@
-"""Several models for one table: fitting them, their mean prediction, and its interval.
+"""A table's predictor: a blend of our models, boosted trees and ridge, with intervals and importances.
 
-Each model holds out other rows. On those it stops early, and on those its intervals are calibrated: a row's score is
-how far out in the model's distribution the true value lay, and an interval reaches as far out as the wanted share of
-the scores (distributional conformal prediction: Chernozhukov et al., arXiv:1909.07889).
+Our models give an interval its shape, which is their 5% and 95% quantiles' distance from their mean. It is put around
+the blend's prediction, and stretched until it holds the wanted share of the calibration rows, which nothing else has
+learned from (conformalized quantile regression: Romano et al., arXiv:1905.03222; Sesia and Candès, arXiv:1909.05433).
 """
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, Self
+from itertools import product
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from numvalue.console import progress_bar
-from numvalue.data import Example
 from numvalue.errors import NumValueError
-from numvalue.inference.one_pass import next_mixtures
-from numvalue.inference.rows import Row, encode
-from numvalue.tabular.columns import Column
-from numvalue.tabular.fitting import clear_positions, default_steps, seeded, table_recipe, train_model
-from numvalue.tabular.prompts import Oddities, compact_prompts, fixed_tokens, named_prompts
-from numvalue.tabular.target import Transform, place_of, target_values
-from numvalue.tabular.vocabulary import hiding, table_tokenizer
-from numvalue.training.models import build_model
+from numvalue.tabular.columns import Oddities, Reading, column_of, read
+from numvalue.tabular.facts import NETWORKS, Facts, Settings
+from numvalue.tabular.networks import AT_ONCE, Networks, Prediction
+from numvalue.tabular.splits import Split, shuffled_groups
+from numvalue.tabular.target import Transform, check_outliers, target_values
+
+if TYPE_CHECKING:
+    from numvalue.tabular.classic import Classic
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
 _LEAST_ROWS, _MODELS = 5, 4
-_HELD_SHARE, _LEAST_HELD, _MOST_HELD = 0.1, 10, 1000
-_FITTED_ROWS = 2000  # whose numbers the encoder and the head are fitted to
-_AT_ONCE = 4096  # rows
+_SHAPE, _LEAST_SIDE = math.log(0.95 / 0.05), 0.05  # the quantiles' log-odds, and each side's least share of the width
+_WEIGHT_STEPS, _RESAMPLES, _LEAST_WEIGHT = 20, 200, 0.02
+_SHUFFLED_CELLS = 4000  # over all columns, for the importances
 
-
-class Settings(BaseModel):
-    backbone: str | None = None
-    n_models: PositiveInt | None = None
-    max_steps: PositiveInt | None = None
-    random_state: NonNegativeInt = 0
-    overrides: dict[str, Any] | None = None
-
-
-class Facts(BaseModel):
-    """All that was learned but the weights."""
-
-    format_version: int = FORMAT_VERSION
-    settings: Settings
-    columns: list[Column]
-    named: bool = True  #: False if the columns came without names
-    target: str
-    transform: Transform
-    steps: list[int] = []  #: that each model took
-    scores: list[float] = []  #: of the held-out rows, in rising order
-
-
-class Prediction(NamedTuple):
-    mean: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+Parts = dict[str, np.ndarray]
 
 
 @dataclass
 class Ensemble:
     facts: Facts
-    models: list[Any]
-    tokenizer: Any
+    networks: Networks
+    classic: "Classic | None" = None  #: a folder without a blend has none
 
     @classmethod
     def fit(
-        cls, table: pd.DataFrame, target: pd.Series, settings: Settings, *, progress: bool = False, later: Any = None
+        cls, table: pd.DataFrame, target: pd.Series, settings: Settings, *, progress: bool = False, tested: int = 0
     ) -> Self:
-        """The columns' names are distinct texts. The rows of the table `later` are only checked against the context."""
-        if len(table) < _LEAST_ROWS or not table.shape[1]:
+        """The columns' names are distinct texts. The last `tested` rows only help to tell what each column holds."""
+        from numvalue.tabular.classic import Classic
+
+        if (count := len(table) - tested) < _LEAST_ROWS or not table.shape[1]:
             raise NumValueError(
-                f"The table has {len(table)} sample(s) and {table.shape[1]} column(s) beside the target. "
+                f"The table has {count} sample(s) and {table.shape[1]} column(s) beside the target. "
                 f"Give at least {_LEAST_ROWS} rows and one column."
             )
-        values = target_values(target.set_axis(table.index))
-        transform, columns = Transform.of(values), [Column.of(str(name), cells) for name, cells in table.items()]
+        values = target_values(target := target.set_axis(table.index))
+        check_outliers(values, target)
+        transform, columns = Transform.of(values[:count]), [column_of(str(name), own) for name, own in table.items()]
         name = target.name if isinstance(target.name, str) else "target"
-        self = cls(Facts(settings=settings, columns=columns, target=name, transform=transform), [], None)
+        facts = Facts(settings=settings, columns=columns, target=name, transform=transform)
         logger.info("The columns hold: %s.", "; ".join(f"{each.name}: {each.kind}" for each in columns))
-        with seeded(0):
-            self._train(table, transform.apply(values), progress, later)
+
+        readings, seed = read(columns, table, Oddities.none()), settings.random_state
+        groups = shuffled_groups([each.values[:count] for each in readings], values[:count], seed)
+        split = Split.of(groups, settings.n_models or (1 if settings.backbone else _MODELS))
+        classic, trial = Classic.fit(readings, transform.share(values), split, seed)
+        if trial.useless:
+            facts.unread, names = trial.useless, ", ".join(repr(columns[place].name) for place in trial.useless)
+            logger.info("Our models do without these columns, in which the trees found no signal: %s.", names)
+        self = cls(facts, Networks(facts, []), classic)
+        ours = self.networks.fit(table, readings, values, split.folds, progress)
+        if settings.blend:
+            true = transform.share(values[np.concatenate([held for _, held in split.folds])])
+            facts.weights = blend_weights({NETWORKS: transform.share(ours), **trial.predictions}, true)
+        distinct = pd.DataFrame({"group": groups, "value": values[:count]}).iloc[split.calibration].drop_duplicates()
+        self._calibrate(table.iloc[distinct.index], distinct["value"].to_numpy())
         return self
-
-    def _train(self, table: pd.DataFrame, standard: np.ndarray, progress: bool, later: Any) -> None:
-        facts, settings = self.facts, self.facts.settings
-        order = np.random.default_rng(settings.random_state).permutation(len(table))
-        prompts, answers = self.prompts(table, Oddities.none()), [f" {value:.5f}" for value in standard]
-        shown = [text for at in order[:_FITTED_ROWS] for text in (prompts[at], answers[at])]
-        count, steps = settings.n_models or (1 if settings.backbone else _MODELS), settings.max_steps
-        steps = steps or default_steps(len(table), pretrained=bool(settings.backbone))
-        size = min(max(round(_HELD_SHARE * len(table)), min(_LEAST_HELD, len(table) // 4)), _MOST_HELD)
-        base = None if settings.backbone else table_tokenizer(facts.columns, prompts)
-        rows: list[Row] = []
-        with progress_bar(show=progress) as bar:
-            task = bar.add_task("Training", total=count * steps)
-            for number in range(count):
-                seed = int(np.random.default_rng([settings.random_state, number]).integers(2**31))
-                recipe = table_recipe(settings.backbone, steps, seed, settings.overrides or {})
-                with seeded(seed):
-                    model, self.tokenizer = build_model(recipe, lambda: shown, base)
-                if base is not None:
-                    clear_positions(model, fixed_tokens(facts.columns))
-                self.models.append(model)
-                if not rows and later is not None:
-                    self.rows(later, self.prompts(later, Oddities.none()), [""] * len(later))
-                rows = rows or self.rows(table, prompts, answers)
-                held, rest = np.split(np.roll(order, -number * size), [size])
-                held_rows, training = [rows[at] for at in held], [rows[at] for at in rest]
-                error = partial(_squared_error, model, held_rows, standard[held])
-                hidden = hiding(self.tokenizer, training) if base is not None else None
-                taken = train_model(recipe, model, self.tokenizer, training, hidden, error, partial(bar.advance, task))
-                bar.update(task, completed=(number + 1) * steps)
-                facts.steps.append(taken)
-                facts.scores += abs(next_mixtures(model, "mixture", held_rows).log_odds(standard[held])).tolist()
-                logger.info("Model %d of %d took %d steps.", number + 1, count, taken)
-        facts.scores.sort()
-
-    def prompts(self, table: pd.DataFrame, odd: Oddities) -> list[str]:
-        if self.facts.settings.backbone:
-            return named_prompts(self.facts.columns, table, odd, self.facts.target)
-        return compact_prompts(self.facts.columns, table, odd)
-
-    def rows(self, table: pd.DataFrame, prompts: Sequence[str], answers: Sequence[str]) -> list[Row]:
-        examples = [Example(prompts[at], answers[at], origin=place_of(table, at)) for at in range(len(table))]
-        pieces = (examples[start : start + _AT_ONCE] for start in range(0, len(examples), _AT_ONCE))
-        return [row for piece in pieces for row in encode(piece, self.tokenizer, self.models[0].config, end=False)]
 
     def predict(self, table: pd.DataFrame, coverage: float | None, odd: Oddities) -> Prediction:
         """`table` has the training columns, in their order. Without a `coverage`, each interval is its mean alone."""
-        reach = None if coverage is None else self.reach(coverage)
-        undo, found = self.facts.transform.undo, np.zeros((3, len(table)))
-        for start in range(0, len(table), _AT_ONCE):
-            piece, sums = table.iloc[start : start + _AT_ONCE], found[:, start : start + _AT_ONCE]
-            rows = self.rows(piece, self.prompts(piece, odd), [""] * len(piece))
-            for model in self.models:
-                mixtures = next_mixtures(model, "mixture", rows)
-                mean = (np.exp(mixtures.log_weights) * undo(mixtures.centers)).sum(1)
-                ends = [mean, mean] if reach is None else undo(mixtures.quantiles(np.array([-reach, reach]))).T
-                sums += np.array([mean, *ends]) / len(self.models)
-        return Prediction(found[0], np.minimum(found[1], found[0]), np.maximum(found[2], found[0]))
+        score, found = None if coverage is None else self.score_for(coverage), []
+        for start in range(0, len(table), AT_ONCE):
+            piece = table.iloc[start : start + AT_ONCE]
+            readings = read(self.facts.columns, piece, odd)
+            if self.facts.score_kind == "log_odds":  # an early format, whose scores are levels of the quantiles
+                mean, low, high = self.networks.predict(piece, readings, score)
+            else:
+                mean, below, above = self._shaped(piece, readings, None if score is None else _SHAPE)
+                low, high = mean - (score or 0) * below, mean + (score or 0) * above
+            found.append(self.facts.transform.bounded(np.array([mean, np.minimum(low, mean), np.maximum(high, mean)])))
+        return Prediction(*np.concatenate(found, 1))
 
-    def reach(self, coverage: float) -> float:
-        """The log-odds at which an interval with this coverage ends."""
+    def parts(self, table: pd.DataFrame) -> Parts:
+        """Each part's own prediction."""
+        readings = read(self.facts.columns, table, Oddities.none())
+        found = {NETWORKS: self.networks.predict(table, readings, None).mean, **self._classic_parts(readings)}
+        return {name: self.facts.transform.bounded(each) for name, each in found.items()}
+
+    def score_for(self, coverage: float) -> float:
+        """The calibration score at which an interval with this coverage ends."""
         if isinstance(coverage, bool) or not isinstance(coverage, float | np.floating) or not 0 < coverage < 1:
             raise NumValueError(f"The interval's coverage is {coverage!r}. Give a share between 0 and 1, such as 0.9.")
         scores = self.facts.scores
         if (rank := math.ceil(round((len(scores) + 1) * coverage, 9))) > len(scores):
             raise NumValueError(
                 f"The intervals were calibrated on {len(scores)} rows, which vouch for a coverage of "
-                f"{len(scores) / (len(scores) + 1):.4g} at most, not {coverage}. "
-                "Ask for less, or fit more rows or more models."
+                f"{len(scores) / (len(scores) + 1):.4g} at most, not {coverage}. Ask for less, or fit more rows."
             )
         return scores[rank - 1]
 
+    def _shaped(self, table: pd.DataFrame, readings: list[Reading], reach: float | None) -> list[np.ndarray]:
+        """The blend's prediction, and how far an unstretched interval goes below and above it."""
+        ours, weights = self.networks.predict(table, readings, reach), self.facts.weights
+        parts = {NETWORKS: ours.mean, **(self._classic_parts(readings) if weights[NETWORKS] < 1 else {})}
+        mean = self.facts.transform.bounded(np.sum([weights[name] * each for name, each in parts.items()], 0))
+        least = np.maximum(_LEAST_SIDE * (ours.high - ours.low), 1e-9 * self.facts.transform.size)
+        return [mean, np.maximum(ours.mean - ours.low, least), np.maximum(ours.high - ours.mean, least)]
 
-def _squared_error(model: Any, rows: Sequence[Row], standard: np.ndarray) -> float:
-    mixtures = next_mixtures(model, "mixture", rows)
-    return float((((np.exp(mixtures.log_weights) * mixtures.centers).sum(1) - standard) ** 2).mean())
+    def _classic_parts(self, readings: list[Reading]) -> Parts:
+        found = {} if self.classic is None else self.classic.predict(readings)
+        return {name: self.facts.transform.of_share(each) for name, each in found.items()}
+
+    def _calibrate(self, table: pd.DataFrame, values: np.ndarray) -> None:
+        """The intervals' scores, and by how much the error on these rows grows when a column is shuffled."""
+        facts, rng = self.facts, np.random.default_rng(self.facts.settings.random_state)
+        mean, below, above = self._shaped(table, read(facts.columns, table, Oddities.none()), _SHAPE)
+        facts.scores = np.sort(np.maximum((mean - values) / below, (values - mean) / above)).tolist()
+
+        count = int(np.clip(_SHUFFLED_CELLS // table.shape[1], 50, min(10 * len(table), 500) + 50))
+        rows, donors = np.resize(rng.permutation(len(table)), count), rng.integers(len(table), size=count)
+        shuffled = [table.iloc[rows].copy() for _ in facts.columns]
+        for place, each in enumerate(shuffled):
+            each.isetitem(place, table.iloc[donors, place].array)
+        means = self.predict(pd.concat(shuffled), None, Oddities.none()).mean.reshape(-1, count)
+        missed = (np.vstack([mean[rows], means]) - values[rows]) / facts.transform.size
+        errors = np.sqrt(np.square(missed).mean(1)) * facts.transform.size
+        facts.importances = (errors[1:] - errors[0]).tolist()
+
+
+def blend_weights(parts: Parts, true: np.ndarray) -> dict[str, float]:
+    """Those with the least squared error, averaged over resamples of the rows, so that a few rows cannot decide."""
+    steps = product(range(_WEIGHT_STEPS + 1), repeat=len(parts))
+    choices = np.array([each for each in steps if sum(each) == _WEIGHT_STEPS]) / _WEIGHT_STEPS
+    errors = np.square(choices @ np.array(list(parts.values())) - true)
+    shares = np.random.default_rng(0).exponential(size=(len(true), _RESAMPLES))
+    weights = choices[(errors @ shares).argmin(0)].mean(0)
+    weights[weights < _LEAST_WEIGHT] = 0
+    return dict(zip(parts, (weights / weights.sum()).tolist(), strict=True))

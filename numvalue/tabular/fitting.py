@@ -4,14 +4,17 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from threading import Lock
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from torch import Tensor
 from transformers import TrainerCallback, set_seed
 
@@ -28,6 +31,7 @@ from numvalue.training.trainer import RecipeTrainer, Task
 
 _CHECKS, _PATIENCE = 12, 6  # of the held-out error: in a whole run, and in a row without a new best
 _POOL = 8  # batches that are sorted by length together
+_TURN = Lock()
 _METHOD = {
     "encoder": "quantile",
     "given_digits": False,
@@ -87,16 +91,19 @@ def clear_positions(model: Any, start: int) -> None:
 
 
 @contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """`Trainer` seeds the global generators. An estimator must leave them as they were."""
-    states = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())):
-            set_seed(seed)
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+def isolated(seed: int) -> Iterator[None]:
+    """`Trainer` seeds the global generators, and resets accelerate's state. An estimator must leave both as they were.
+
+    So threads take turns.
+    """
+    with _TURN, ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+        for state in (AcceleratorState, GradientState, PartialState):
+            stack.enter_context(patch.dict(state._shared_state, clear=True))
+        set_seed(seed)
+        yield
 
 
 def train_model(
@@ -124,6 +131,9 @@ def train_model(
     with torch.no_grad():
         for weight, best in stopper.best.items():
             weight.copy_(best)
+        if hiding is not None:  # a category or a word that only held-out rows have
+            embeddings = model.get_input_embeddings().weight
+            embeddings[(hiding.chances == 1).nonzero()[:, 0]] = embeddings[hiding.unknown].clone()
     return int(trainer.state.global_step)
 
 

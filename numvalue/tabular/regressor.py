@@ -9,8 +9,13 @@ import pandas as pd
 
 from numvalue.errors import NumValueError, needs_extra
 from numvalue.tabular import storage
-from numvalue.tabular.ensemble import Ensemble, Prediction, Settings
-from numvalue.tabular.prompts import Oddities
+from numvalue.tabular.columns import Oddities
+from numvalue.tabular.ensemble import Ensemble
+from numvalue.tabular.facts import Facts, Settings
+from numvalue.tabular.marks import Marks, with_points
+from numvalue.tabular.networks import Prediction
+from numvalue.tabular.target import target_values
+from numvalue.tabular.totals import are_totals
 from numvalue.training.recipe_files import validated
 
 with needs_extra("NumValueRegressor", "tables"):
@@ -29,7 +34,13 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
         max_steps: for each model. By default it grows with the rows. Training may stop earlier.
         random_state: the seed, or None for another at each fit.
         overrides: changes to each model's recipe by dotted key, such as `{"backbone.config.hidden_size": 128}`.
+        blend: whether the prediction also draws on boosted trees and ridge, as far as held-out rows favour them.
         verbose: show a progress bar.
+
+    Attributes:
+        weights_: by part of the blend, its share of the prediction.
+        importances_: a Series by column: how much the root mean square error on held-out rows grows when the column
+            is shuffled, in the target's unit.
     """
 
     def __init__(
@@ -40,10 +51,11 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
         max_steps: int | None = None,
         random_state: int | np.random.RandomState | None = 0,
         overrides: dict[str, Any] | None = None,
+        blend: bool = True,
         verbose: bool = False,
     ) -> None:
         self.backbone, self.n_models, self.max_steps = backbone, n_models, max_steps
-        self.random_state, self.overrides, self.verbose = random_state, overrides, verbose
+        self.random_state, self.overrides, self.blend, self.verbose = random_state, overrides, blend, verbose
 
     def fit(self, X: Any, y: Any) -> Self:
         """`X` is a DataFrame or an array with a row for each value of `y`."""
@@ -56,10 +68,12 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
             options["random_state"] = check_random_state(self.random_state).randint(2**31 - 1)
         settings = validated(Settings, options, "NumValueRegressor")
         table, named = _table(X)
-        target = y if isinstance(y, pd.Series) else pd.Series(column_or_1d(y, warn=True))
-        check_consistent_length(table, target)
-        ensemble = Ensemble.fit(table, target, settings, progress=self.verbose)
-        ensemble.facts.named = named
+        check_consistent_length(table, target := _target(y))
+        mark = Marks(table, target.to_frame()).decided()
+        table, target = with_points(table, mark), with_points(target.to_frame(), mark).iloc[:, 0].rename(target.name)
+        kept = ~are_totals(table, target)
+        ensemble = Ensemble.fit(table[kept], target[kept], settings, progress=self.verbose)
+        ensemble.facts.named, ensemble.facts.decimal = named, mark
         return self._holding(ensemble)
 
     def predict(self, X: Any) -> np.ndarray:
@@ -71,8 +85,14 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
         _, low, high = self._predict(X, float("nan") if coverage is None else coverage)
         return low, high
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², for any targets that `fit` takes."""
+        cells = _target(y).to_frame()
+        values = target_values(with_points(cells, Marks(cells).decided(self._facts.decimal)).iloc[:, 0])
+        return float(super().score(X, values, sample_weight))
+
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Into a new folder, as JSON and safetensors. `load` and `numvalue predict` open it."""
+        """Into a new folder, without a pickle. `load` and `numvalue predict` open it."""
         check_is_fitted(self)
         storage.save(self._ensemble, Path(folder))
 
@@ -82,26 +102,37 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
         ensemble = storage.open_ensemble(folder)
         return cls(**dict(ensemble.facts.settings))._holding(ensemble)
 
+    @property
+    def _facts(self) -> Facts:
+        check_is_fitted(self)
+        return self._ensemble.facts
+
     def _holding(self, ensemble: Ensemble) -> Self:
-        self._ensemble, self.n_features_in_ = ensemble, len(ensemble.facts.columns)
-        if ensemble.facts.named:
-            self.feature_names_in_ = np.array([column.name for column in ensemble.facts.columns], object)
+        facts, names = ensemble.facts, [column.name for column in ensemble.facts.columns]
+        self._ensemble, self.n_features_in_, self.weights_ = ensemble, len(names), facts.weights
+        if facts.importances is not None:  # an early format has none
+            self.importances_ = pd.Series(facts.importances, names, name="importance")
+        if facts.named:
+            self.feature_names_in_ = np.array(names, object)
         elif hasattr(self, "feature_names_in_"):  # from an earlier fit
             del self.feature_names_in_
         return self
 
     def _predict(self, X: Any, coverage: float | None) -> Prediction:
-        check_is_fitted(self)
-        table, named = _table(X)
-        if named and self._ensemble.facts.named:
-            for name in (name for name in self.feature_names_in_ if name not in table):
-                raise NumValueError(f"X lacks the column {name!r}, which fit had. Add it, with the same spelling.")
-            table = table[self.feature_names_in_]
-        elif table.shape[1] != self.n_features_in_:
+        facts, (table, named) = self._facts, _table(X)
+        names = [column.name for column in facts.columns]
+        lacking = [name for name in names if name not in table]
+        if named and not lacking:
+            table = table[names]
+        elif named and facts.named:
+            raise NumValueError(f"X lacks the column {lacking[0]!r}, which fit had. Add it, with the same spelling.")
+        elif table.shape[1] != len(names):
             raise NumValueError(
-                f"X has {table.shape[1]} features, but NumValueRegressor is expecting {self.n_features_in_} features "
+                f"X has {table.shape[1]} features, but NumValueRegressor is expecting {len(names)} features "
                 "as input. Pass the columns that fit had, in their order."
             )
+        table = table.set_axis(names, axis=1)
+        table = with_points(table, Marks(table[facts.amounts]).decided(facts.decimal))
         found = self._ensemble.predict(table, coverage, odd := Oddities.none())
         odd.report()
         return found
@@ -113,7 +144,8 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
 
 
 def _table(X: Any) -> tuple[pd.DataFrame, bool]:
-    """With texts as its columns' names, and whether it came with such."""
+    """With texts as its columns' names, and whether it came with labels of any type."""
+    X = X.to_pandas() if hasattr(X, "to_pandas") else X  # a table of Arrow or Polars
     if not isinstance(X, pd.DataFrame):
         X = pd.DataFrame(check_array(X, dtype=None, ensure_all_finite=False))
     if X.empty:
@@ -121,4 +153,8 @@ def _table(X: Any) -> tuple[pd.DataFrame, bool]:
     table = X.set_axis(list(map(str, X.columns)), axis=1)
     for name in table.columns[table.columns.duplicated()]:
         raise NumValueError(f"Two columns of X are named {name!r}. Rename one.")
-    return table, any(isinstance(name, str) for name in X.columns)
+    return table, list(X.columns) != list(range(X.shape[1]))
+
+
+def _target(y: Any) -> pd.Series:
+    return y if isinstance(y, pd.Series) else pd.Series(column_or_1d(y, warn=True))

@@ -11,8 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from numvalue.inference.rows import Row
 from numvalue.numerals import DIGITS
-from numvalue.tabular.columns import Column
-from numvalue.tabular.prompts import END_TOKEN, MISSING_TOKEN, UNKNOWN_TOKEN, category_tokens, text_token
+from numvalue.tabular.columns.base import END_TOKEN, MISSING_TOKEN, UNKNOWN_TOKEN
 from numvalue.tokenization.vocabulary import from_backend
 
 _PIECES = r" ?\p{Ll}+| ?[^ ]"  # only lower-case letters merge, so a code is read nearly by character
@@ -21,7 +20,8 @@ _MOST_TOKENS, _LEAST_COUNT = 8000, 5
 _RARE, _ANY_WORD = 20, 0.1  # a token with this count is hidden half of the time; and a word at least this often
 
 
-def table_tokenizer(columns: Sequence[Column], prompts: Sequence[str]) -> PreTrainedTokenizerFast:
+def table_tokenizer(marks: Sequence[str], prompts: Sequence[str]) -> PreTrainedTokenizerFast:
+    """`marks` are the fields' own tokens."""
     backend = Tokenizer(models.BPE())
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_PIECES), "isolated"), as_bytes])
@@ -29,9 +29,7 @@ def table_tokenizer(columns: Sequence[Column], prompts: Sequence[str]) -> PreTra
     options: dict[str, Any] = {"vocab_size": _MOST_TOKENS, "min_frequency": _LEAST_COUNT, "show_progress": False}
     texts = [" ".join(f" -{DIGITS}") * _LEAST_COUNT, *(_NOT_TEXT.sub("", prompt) for prompt in prompts)]
     backend.train_from_iterator(texts, trainers.BpeTrainer(initial_alphabet=as_bytes.alphabet(), **options))
-    marks = [MISSING_TOKEN, UNKNOWN_TOKEN, END_TOKEN]
-    for place, column in enumerate(columns):
-        marks += [text_token(place)] if column.categories is None else category_tokens(column, place).values()
+    marks = [MISSING_TOKEN, UNKNOWN_TOKEN, END_TOKEN, *marks]
     backend.add_tokens([AddedToken(mark, normalized=False) for mark in marks])
     return from_backend(backend)
 

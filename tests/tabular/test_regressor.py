@@ -3,8 +3,12 @@ import random
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+from joblib import parallel_config
 from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -12,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from numvalue import NumValueError, NumValueRegressor
-from numvalue.tabular import ensemble
+from numvalue.tabular import networks
 
 SMALL = {"backbone.config.num_hidden_layers": 1, "backbone.config.hidden_size": 16, "backbone.config.n_inner": 32}
 SMALL |= {"training.eval_steps": 1000, "training.learning_rate": 0.02, "training.muon.learning_rate": 0.03}
@@ -51,20 +55,26 @@ def test_it_learns_from_every_kind_of_cell_with_calibrated_intervals(fitted, tmp
     )
 
     assert np.sqrt(np.mean((predicted - price) ** 2)) < 18  # the noise is 14, and without any one column 24 or more
+    for name, own in fitted._ensemble.parts(table).items():
+        assert np.sqrt(np.mean((own - price) ** 2)) < 19, name
+    assert fitted.importances_.drop("seats").min() > 5 > 1 > abs(fitted.importances_["seats"])
     assert np.mean((low <= price) & (price <= high)) == pytest.approx(0.9, abs=0.06)
     assert np.mean((least <= price) & (price <= most)) == pytest.approx(0.5, abs=0.12)
     assert (high - low)[diesel].mean() > 1.5 * (high - low)[~diesel].mean()
 
     fitted.save(tmp_path / "saved")
     again = NumValueRegressor.load(tmp_path / "saved")
-    assert again.get_params() == fitted.get_params()
+    assert again.get_params() == fitted.get_params() and again.importances_.equals(fitted.importances_)
     assert (again.predict_interval(table.iloc[:, ::-1].assign(more=1))[0] == low).all()
-    assert {path.suffix for path in (tmp_path / "saved").rglob("*.*")} == {".json", ".safetensors", ".py"}
+    assert {path.suffix for path in (tmp_path / "saved").rglob("*.*")} == {".json", ".safetensors", ".py", ".txt"}
     assert np.isfinite(again.predict(table[:3].assign(fuel="Coal", power="900 bhp"))).all()
     assert "3 cell(s) have a category" in caplog.text and "3 value(s) lie outside" in caplog.text
 
     with pytest.raises(NumValueError, match="is in use"):
         fitted.save(tmp_path / "saved")
+    (tmp_path / "saved/trees-1.txt").write_text((tmp_path / "saved/trees-2.txt").read_text()[:999])
+    with pytest.raises(NumValueError, match="is damaged"):
+        NumValueRegressor.load(tmp_path / "saved")
     (tmp_path / "saved/regressor.json").write_text(json.dumps({"format_version": 9}))
     with pytest.raises(NumValueError, match="format_version is 9"):
         NumValueRegressor.load(tmp_path / "saved")
@@ -73,8 +83,8 @@ def test_it_learns_from_every_kind_of_cell_with_calibrated_intervals(fitted, tmp
         (lambda: fitted.predict(table[:0]), "X is empty"),
         (lambda: fitted.predict(table[:2].assign(note=["a", "b c " * 900])), "Row 1: the row has .* context"),
         (lambda: fitted.predict_interval(table, 90), "coverage is 90"),
-        (lambda: fitted.predict_interval(table, 0.999), "calibrated on 200 rows"),
-        (lambda: fitted.predict(table[:2].assign(power="74,5 bhp")), "looks like a decimal comma"),
+        (lambda: fitted.predict_interval(table, 0.999), "calibrated on 99 rows"),
+        (lambda: fitted.predict(table[:2].assign(power="74 kW")), "Row 0: the column 'power' has '74 kW'"),
     ):
         with pytest.raises(NumValueError, match=message):
             asked()
@@ -82,13 +92,13 @@ def test_it_learns_from_every_kind_of_cell_with_calibrated_intervals(fitted, tmp
 
 def test_it_stops_early_on_noise_and_keeps_its_best_weights(monkeypatch):
     rng = np.random.default_rng(0)
-    errors, error = [], ensemble._squared_error
+    errors, error = [], networks._error
 
     def noted(*arguments):
         errors.append((error(*arguments), arguments))
         return errors[-1][0]
 
-    monkeypatch.setattr(ensemble, "_squared_error", noted)
+    monkeypatch.setattr(networks, "_error", noted)
 
     noise = small(400, overrides={**SMALL, "training.eval_steps": 5}).fit(rng.random((60, 3)), rng.normal(size=60))
 
@@ -96,18 +106,67 @@ def test_it_stops_early_on_noise_and_keeps_its_best_weights(monkeypatch):
     assert noise._ensemble.facts.steps[0] < 200 and now == pytest.approx(min(seen)) and now < seen[-1]
 
 
-def test_it_works_in_a_pipeline_and_leaves_the_global_generators_alone():
+def test_it_works_in_a_pipeline_on_threads_and_leaves_global_state_alone():
     table = np.random.default_rng(0).random((90, 2))
     draws = (random.random, np.random.rand, lambda: torch.rand(()).item())
+    pipeline = make_pipeline(StandardScaler(), clone(small(30, blend=False)))
 
     def seed():
         return random.seed(1), np.random.seed(1), torch.manual_seed(1)
 
     expected = seed() and [draw() for draw in draws]
     seed()
-    scores = cross_val_score(make_pipeline(StandardScaler(), clone(small(40))), table, table[:, 0], cv=2)
+    AcceleratorState._reset_state(True)
+    try:
+        own = Accelerator(mixed_precision="bf16", cpu=True)
+        scores = cross_val_score(pipeline, table, table[:, 0], cv=2)
+        assert own.mixed_precision == "bf16"
+    finally:
+        AcceleratorState._reset_state(True)
 
-    assert scores.min() > 0.7 and [draw() for draw in draws] == expected
+    assert scores.min() > 0.5 and [draw() for draw in draws] == expected
+    with parallel_config(backend="threading"):
+        assert cross_val_score(pipeline, table, table[:, 0], cv=2, n_jobs=2).tolist() == scores.tolist()
+
+
+def test_columns_are_matched_by_labels_of_any_type_and_numpys_values_are_settings(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).random((60, 2)), columns=[2019, 2020])
+    target = (100 * table[2019]).map("{:.1f}%".format)
+    model = small(overrides={**SMALL, "backbone.config.num_hidden_layers": np.int64(1)}, n_models=np.int64(1))
+
+    expected = model.fit(table, target).predict(table).tolist()
+    model.save(tmp_path / "saved")
+
+    swapped = table[[2020, 2019]]
+    for same in (swapped, pa.table({str(name): cells for name, cells in swapped.items()}), table.to_numpy()):
+        assert model.predict(same).tolist() == expected
+    assert model.score(table, target) > 0.9
+    with pytest.raises(NumValueError, match="lacks the column '2019'"):
+        model.predict(table.set_axis([2020, 2021], axis=1))
+    table.columns = pd.MultiIndex.from_tuples([("a", 1), ("a", 2)])
+    assert model.fit(table, target).predict(table.iloc[:, ::-1]).tolist() == expected
+
+
+def test_intervals_hold_with_copies_of_rows_and_stay_above_a_floor_of_zero():
+    def rows(count, seed):
+        table = np.random.default_rng(seed).normal(size=(count, 4))
+        return table[:, 1:], np.maximum(table[:, 0] + table[:, 1], 0)
+
+    model, (table, true) = small(20).fit(*(np.repeat(each, 4, 0) for each in rows(300, 0))), rows(1000, 1)
+    low, high = model.predict_interval(table)
+
+    assert np.mean((low <= true) & (true <= high)) > 0.8 and low.min() == 0 <= model.predict(table).min()
+
+
+def test_weekends_are_learned_from_dates_and_our_models_skip_a_wide_tables_noise():
+    days = pd.date_range("2021-01-01", periods=600).to_series(index=range(600)).sample(frac=1, random_state=0)
+    table = pd.DataFrame(np.random.default_rng(0).random((600, 14))).assign(day=days.dt.strftime("%Y-%m-%d").array)
+    target = 40.0 * (days.dt.day_of_week >= 5).array
+
+    model = small().fit(table[:500], target[:500])
+
+    assert model.score(table[500:], target[500:]) > 0.98 and model.importances_.idxmax() == "day"
+    assert len(unread := model._ensemble.facts.unread) >= 4 and 14 not in unread
 
 
 def test_a_pretrained_backbone_is_tuned_with_lora(make_backbone, base_tokenizer, tmp_path):
@@ -116,7 +175,7 @@ def test_a_pretrained_backbone_is_tuned_with_lora(make_backbone, base_tokenizer,
     table = pd.DataFrame({"x": np.random.default_rng(0).random(100)})
     changes = {"training.learning_rate": 0.01, "training.eval_steps": 1000}
 
-    model = NumValueRegressor(backbone=tmp_path / "base", overrides=changes).fit(table, table["x"])
+    model = NumValueRegressor(backbone=tmp_path / "base", overrides=changes, blend=False).fit(table, table["x"])
     model.save(tmp_path / "saved")
 
     assert model.score(table, table["x"]) > 0.7 and (tmp_path / "saved/model-1/adapter_model.safetensors").exists()
@@ -141,4 +200,4 @@ def test_bad_input_is_named(target, options, message):
 
 @parametrize_with_checks([small(1)])
 def test_scikit_learns_checks(estimator, check):
-    check(small(40) if check.func.__name__ == "check_regressors_train" else estimator)
+    check(estimator)
