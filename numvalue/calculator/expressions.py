@@ -7,6 +7,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from numvalue.calculator.programs import EXPRESSION
 from numvalue.calculator.values import Operand, Result, is_within
 from numvalue.numerals import CURRENCY, find_numbers
 
@@ -121,6 +122,6 @@ def _evaluated(symbols: list[str | Operand], max_digits: int) -> Result | None:
         return found
 
     try:
-        return Result(value_of(ast.parse(source, mode="eval").body), "expression", operands, formula)
+        return Result(value_of(ast.parse(source, mode="eval").body), EXPRESSION, operands, formula)
     except (SyntaxError, ZeroDivisionError):
         raise Unreadable from None

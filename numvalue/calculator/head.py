@@ -17,7 +17,7 @@ _POINTERS = 1 + 2 * len(ARITHMETIC)  # one for a copy, and two for each other op
 _AGES, _ORDINALS, _FLAGS = 6, 4, 5
 _FEATURES = WINDOW + _AGES + _ORDINALS + _FLAGS
 _SHUT = -4.0  # the gate's first bias, far below any threshold
-_NEVER = -1e4
+NEVER = -1e4  #: a log-probability of none, whose gradient stays finite
 
 
 class Choice(NamedTuple):
@@ -65,10 +65,10 @@ class Head(nn.Module):
         query = query + self.query(query)
         scores = (self.pointers(query).unflatten(1, (_POINTERS, -1)) @ keys.mT).float() / keys.shape[2] ** 0.5
         absent = torch.arange(WINDOW, device=reads.device) >= counts[:, None]
-        pointers = scores.masked_fill(absent[:, None], _NEVER).log_softmax(2)
+        pointers = scores.masked_fill(absent[:, None], NEVER).log_softmax(2)
         lacking = [expressed == 0, *(counts < len(program.ranks) for program in FIXED[1:])]
         lacking_ = F.pad(torch.stack(lacking, 1), (1 + len(ARITHMETIC), 0))
-        operations = self.operations(query).float().masked_fill(lacking_, _NEVER).log_softmax(1)
+        operations = self.operations(query).float().masked_fill(lacking_, NEVER).log_softmax(1)
 
         copy, arithmetic, fixed = operations.split([1, len(ARITHMETIC), len(FIXED)], 1)
         pairs = arithmetic[..., None, None] + pointers[:, 1::2, :, None] + pointers[:, 2::2, None]

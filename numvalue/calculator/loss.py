@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from numvalue.calculator.head import Head
+from numvalue.calculator.head import NEVER, Head
 from numvalue.calculator.programs import COPY, PROGRAMS, giving
 from numvalue.calculator.reader import Start, written_number
 from numvalue.calculator.scan import Scan
@@ -20,7 +20,6 @@ from numvalue.calculator.tokens import Tokens, space_of
 from numvalue.devices import upload
 from numvalue.losses.targets import Targets
 
-_NEVER = -1e4
 _IN_NUMBERS = b"0123456789.,eE+-"
 
 
@@ -75,9 +74,9 @@ def training_loss(
     # Even where the head writes, the backbone decides that a number comes, and what follows it.
     at_opening = logs[opening]
     bare, after_space = (at_opening[:, tokens.openers[space]].logsumexp(1) for space in (b"", b" "))
-    no_digit = logs[closing].index_fill(1, upload(tokens.going_on, logs.device), _NEVER).logsumexp(1)
+    no_digit = logs[closing].index_fill(1, upload(tokens.going_on, logs.device), NEVER).logsumexp(1)
     around = torch.where(spaced == 1, after_space, bare) + (chosen[closing] - no_digit) * ended
-    by_head = F.logsigmoid(gate) + programs.masked_fill(~matches, _NEVER).logsumexp(1) + around
+    by_head = F.logsigmoid(gate) + programs.masked_fill(~matches, NEVER).logsumexp(1) + around
     unaided = (upload(covered, logs.device) * chosen).sum(1)
     mixed = torch.logaddexp(by_head, F.logsigmoid(-gate) + unaided - lesson.handicap * matches.any(1))
     copies = [

@@ -30,6 +30,8 @@ _OWN_LOSS = (
     "The calculator learns only from its own loss: its logits carry no gradient. Pass unshifted labels= and use the "
     "returned loss, as the stock Trainer does without a compute_loss_func or a label_smoothing_factor."
 )
+_IDS_ONLY = "A calculator reads its numbers from token ids. Pass input_ids, not inputs_embeds."
+_CANNOT = "A calculator follows each row token by token, and cannot use {}. Use greedy search, sampling or beams."
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
@@ -157,18 +159,15 @@ class CalculatorForCausalLM(StorageMixin, Wrapper, GenerationMixin):
         config, _ = self._prepare_generation_config(generation_config, **kwargs)
         mode = config.get_generation_mode(kwargs.get("assistant_model")).value
         if mode not in _MODES or config.cache_implementation == "paged":
-            self.init_continuous_batching(refused="continuous batching" if mode in _MODES else mode)
+            raise NumValueError(_CANNOT.format("continuous batching" if mode in _MODES else mode))
         return super().generate(inputs, generation_config, *args, **kwargs)
 
-    def init_continuous_batching(self, *args: Any, refused: str = "continuous batching", **kwargs: Any) -> None:
-        raise NumValueError(
-            f"A calculator cannot generate with {refused}: it follows each row token by token. "
-            "Use greedy search, sampling or beam search."
-        )
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:
+        raise NumValueError(_CANNOT.format("continuous batching"))
 
     def prepare_inputs_for_generation(self, input_ids: Tensor, **kwargs: Any) -> dict[str, Any]:
         if kwargs.get("inputs_embeds") is not None:
-            raise NumValueError("A calculator reads its numbers from token ids. Pass input_ids, not inputs_embeds.")
+            raise NumValueError(_IDS_ONLY)
         inputs = self.backbone.prepare_inputs_for_generation(input_ids, **kwargs)
         mask = kwargs.get("attention_mask")
         return {**inputs, "real": torch.ones_like(input_ids) if mask is None else mask}
@@ -180,7 +179,7 @@ class CalculatorForCausalLM(StorageMixin, Wrapper, GenerationMixin):
 @eager
 def _check(ids: Tensor | None, mask: Any, labels: Tensor | None, others: dict[str, Any], for_loss: bool) -> None:
     if ids is None or others.get("inputs_embeds") is not None:
-        raise NumValueError("A calculator reads its numbers from token ids. Pass input_ids, not inputs_embeds.")
+        raise NumValueError(_IDS_ONLY)
     if ids.ndim != 2 or (mask is not None and getattr(mask, "ndim", None) != 2):
         raise NumValueError("input_ids and attention_mask must both have two dimensions: batch and tokens.")
     guards.check_shape("labels", labels, ids)

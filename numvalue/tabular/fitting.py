@@ -31,6 +31,7 @@ from numvalue.training.trainer import RecipeTrainer, Task
 
 _CHECKS, _PATIENCE = 12, 6  # of the held-out error: in a whole run, and in a row without a new best
 _POOL = 8  # batches that are sorted by length together
+_STEP_OVERHEAD, _SHORT_STEP = 8, 33  # in tokens of a row: the fixed cost of a step, and the most that costs no steps
 _TURN = Lock()
 _METHOD = {
     "encoder": "quantile",
@@ -69,9 +70,14 @@ _PRETRAINED = {
 }
 
 
-def default_steps(rows: int, *, pretrained: bool) -> int:
-    """A small table gets many epochs, and a large one about six, or three with a pretrained backbone."""
-    return min(rows // 2, 100 + rows // 6) if pretrained else min(rows, 600 + rows // 12)
+def default_steps(rows: int, tokens: float = 0, *, pretrained: bool) -> int:
+    """A small table gets many epochs, and a large one about six, or three with a pretrained backbone.
+
+    Where a new model's rows have many `tokens`, it gets fewer steps, which take about as long as those of short rows.
+    """
+    if pretrained:
+        return min(rows // 2, 100 + rows // 6)
+    return min(rows, round((600 + rows // 12) * min(1, _SHORT_STEP / (tokens + _STEP_OVERHEAD))))
 
 
 def table_recipe(backbone: str | None, steps: int, seed: int, overrides: Mapping[str, Any]) -> Recipe:

@@ -19,6 +19,7 @@ AMOUNT = re.compile(_AROUND.format(r"[0-9][0-9.,'\u00a0\u202f ]*+"))
 DECIMAL_COMMA, _DECIMAL_POINT = (re.compile(_AROUND.format(_SURE.format(*marks))) for marks in (".,", ",."))
 _SOME_COMMA, _SOME_POINT = (re.compile(_AROUND.format(_GROUPED.format(mark))) for mark in ",.")  # as in `4,375`
 _WITH_COMMA = re.compile(_AROUND.format(r"(?:[0-9]+|[0-9]{1,3}(?:[. \u00a0\u202f'][0-9]{3})+)(?:,[0-9]+)?"))
+_LIST = re.compile(r"[0-9],[0-9]{1,2},[0-9]{1,2}(?![0-9,])")
 _SAY_WHICH = "Write all alike, or give numvalue fit and predict --decimal point or --decimal comma."
 
 
@@ -34,7 +35,8 @@ class Marks:
         for _, column in table.items():
             cells = [] if column.dtype.kind in "fiubmM" or column.dtype == "category" else column.tolist()
             texts = dict.fromkeys(cell for cell in cells if isinstance(cell, str) and cell.casefold() not in MISSING)
-            if 2 * len(amounts := list(filter(AMOUNT.fullmatch, texts))) < len(texts):
+            amounts = list(filter(AMOUNT.fullmatch, texts))
+            if 2 * len(amounts) < len(texts) or any(map(_LIST.search, amounts)):
                 continue
             for pattern in {DECIMAL_COMMA, _DECIMAL_POINT, _SOME_COMMA, _SOME_POINT} - self._first.keys():
                 if text := next(filter(pattern.fullmatch, amounts), None):

@@ -49,29 +49,32 @@ class Networks:
         prompts, answers = self.prompts(table, readings), [f" {value:.5f}" for value in standard]
         learned = np.random.default_rng(settings.random_state).permutation(np.concatenate(folds[0]))
         shown = [text for at in learned[:_FITTED_ROWS] for text in (prompts[at], answers[at])]
-        steps = settings.max_steps or default_steps(len(learned), pretrained=bool(settings.backbone))
         own, rows, found = self._own(readings), list[Row](), []
         marks = [token for each in own for token in each.field.tokens(each.place)]
         base = None if settings.backbone else table_tokenizer(marks, [prompts[at] for at in learned])
         fixed = sum(bool(each.field.spelled(each.values[:1], each.place)[0]) for each in own if not each.field.free)
         with progress_bar(show=progress) as bar:
-            task = bar.add_task("Training", total=len(folds) * steps)
+            task = bar.add_task("Training", total=None)
             for number, (rest, held) in enumerate(folds):
                 seed = int(np.random.default_rng([settings.random_state, number]).integers(2**31))
-                recipe = table_recipe(settings.backbone, steps, seed, settings.overrides or {})
+                recipe = partial(table_recipe, settings.backbone, seed=seed, overrides=settings.overrides or {})
                 with isolated(seed):
-                    model, self.tokenizer = build_model(recipe, lambda: shown, base)
+                    model, self.tokenizer = build_model(recipe(1), lambda: shown, base)
                     self.models.append(model)
                     rows = rows or self.rows(table, prompts, answers)
+                    tokens = float(np.mean([row.prompt_size for row in rows]))
+                    steps = settings.max_steps or default_steps(len(learned), tokens, pretrained=base is None)
+                    bar.update(task, total=len(folds) * steps)
                     held_rows, training, hidden = [rows[at] for at in held], [rows[at] for at in rest], None
                     if base is not None:
                         clear_positions(model, fixed)
                         hidden = hiding(self.tokenizer, training)
                     error, advance = partial(_error, model, held_rows, standard[held]), partial(bar.advance, task)
-                    facts.steps.append(train_model(recipe, model, self.tokenizer, training, hidden, error, advance))
+                    taken = train_model(recipe(steps), model, self.tokenizer, training, hidden, error, advance)
+                facts.steps.append(taken)
                 bar.update(task, completed=(number + 1) * steps)
                 found.append(self._predicted(model, held_rows, None)[0])
-                logger.info("Model %d of %d took %d steps.", number + 1, len(folds), facts.steps[-1])
+                logger.info("Model %d of %d took %d steps.", number + 1, len(folds), taken)
         return np.concatenate(found)
 
     def predict(self, table: pd.DataFrame, readings: list[Reading], reach: float | None) -> Prediction:

@@ -34,6 +34,7 @@ from numvalue.inference.rows import Row, context_length, encode, padding_id
 from numvalue.losses.targets import Targets
 from numvalue.modeling.backbone.inputs import BackboneInputs
 from numvalue.modeling.backbone.run import Request, probing, run_backbone
+from numvalue.training.arguments import best_metric
 from numvalue.training.data import Collator, Splits, data_seed, global_batch_size
 from numvalue.training.models import Pair, build_calculator
 from numvalue.training.prompt_job import PromptJob, periodic_scores
@@ -62,8 +63,14 @@ class CalculatorJob(PromptJob):
     sample: list[Any]
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, self._longer, self._passages = recipe, False, list[str]()
-        data, settings, own = recipe.data, recipe.eval, list[Example]()
+        self._passages = list[str]()
+        super().__init__(recipe, longer=False)
+        metric, ends_with_best = best_metric(recipe), recipe.training.arguments.get("load_best_model_at_end")
+        if metric == "loss" or (ends_with_best and metric == "None"):
+            raise NumValueError("A calculator's run has no eval_loss. Set training.metric_for_best_model: exact_match.")
+
+    def split(self, recipe: Recipe) -> Splits:
+        data, settings = recipe.data, recipe.eval
         if data.dataset is not None:
             raise NumValueError(
                 "A calculator's run takes no data.dataset. Save a sample of it, and name it in data.file."
@@ -74,16 +81,13 @@ class CalculatorJob(PromptJob):
             if not self._passages:
                 raise NumValueError(f"{data.file} has no text. Add some.")
         elif data.file is not None:
-            self.splits = Splits.of(recipe)
-            own = self.splits.train or []
-        if not own:
-            maker = Maker("test", held_out=True)
-            test = [maker.test_item() for _ in range(recipe.method.calculator.test_items)]
-            if settings.file is not None:
-                test = read(settings.file, prompt_column=data.prompt_column, completion_column=data.completion_column)
-            test = list(map(as_chat, test)) if recipe.asks_in_chat else test
-            self.splits = Splits(recipe, [], test[: settings.periodic_items], test)
-        self.periodic = self.splits.periodic
+            return super().split(recipe)
+        maker = Maker("test", held_out=True)
+        test = [maker.test_item() for _ in range(recipe.method.calculator.test_items)]
+        if settings.file is not None:
+            test = read(settings.file, prompt_column=data.prompt_column, completion_column=data.completion_column)
+        test = list(map(as_chat, test)) if recipe.asks_in_chat else test
+        return Splits(recipe, [], test[: settings.periodic_items], test)
 
     def build_model(self) -> Pair:
         return build_calculator(self.recipe)

@@ -35,9 +35,12 @@ class PromptJob(Job):
     def __init__(self, recipe: Recipe, *, longer: bool) -> None:
         remedy = "Those keys are under data. For raw text, name its column in data.text_column."
         with explaining("", remedy, MissingColumn):
-            self.recipe, self.splits, self._longer = recipe, Splits.of(recipe), longer
+            self.recipe, self.splits, self._longer = recipe, self.split(recipe), longer
         self.periodic = self.splits.periodic
         _check_metric(best_metric(recipe), self.periodic)
+
+    def split(self, recipe: Recipe) -> Splits:
+        return Splits.of(recipe)
 
     def build_model(self) -> Pair:
         return build_model(self.recipe, self.splits.vocabulary_texts)

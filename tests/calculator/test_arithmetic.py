@@ -123,3 +123,13 @@ def test_each_made_up_pattern_is_filled_with_its_operands_and_its_result(name, h
         assert float(result.replace(",", "")) == pytest.approx(eval(source), rel=1e-5, abs=1e-4) or len(formula) > 30
         assert "{" not in text.replace("{r}", ""), text
     assert not set(lines(name)) & set(lines(name, held_out=True))
+
+
+def test_a_made_up_expression_is_restated_as_it_was_asked():
+    maker, plain = Maker("test"), str.maketrans({"×": "*", "x": "*", "÷": "/", " ": ""})
+    asked = [maker.fill("expression") for _ in range(200)]
+
+    in_signs = [each for each in asked if not re.search("plus|minus|times|by|over", each.text)]
+
+    assert all(each.formula.translate(plain) in each.text.translate(plain) for each in in_signs)
+    assert len(in_signs) > 100 and sum(each.formula.startswith("(") for each in asked) > 50

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, TextIteratorStreamer, Trainer, Tr
 
 import numvalue
 from numvalue import NumValueError
+from numvalue.calculator.reader import Reader
 
 families = runpy.run_path(str(Path(__file__).parents[1] / "modeling/test_backbones.py"))
 TEXTS = [
@@ -92,7 +93,15 @@ def test_a_cache_or_fewer_logits_change_none(calculator, batch, step):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"use_cache": False}, {"num_beams": 3}, {"do_sample": True}, {"cache_implementation": "static"}],
+    [
+        {},
+        {"use_cache": False},
+        {"num_beams": 3},
+        {"do_sample": True},
+        {"cache_implementation": "static"},
+        {"prefill_chunk_size": 4},
+        {"guidance_scale": 1.2},
+    ],
     ids=str,
 )
 def test_generate_writes_the_exact_result_and_ends_it(calculator, write, options):
@@ -105,6 +114,14 @@ def test_generate_writes_the_exact_result_and_ends_it(calculator, write, options
 
 def test_a_negative_result_is_written_whole_after_a_lone_space(calculator, write):
     assert write(calculator, "337 - 59600 =", 6) == "-59263"
+
+
+def test_an_x_between_digits_parts_two_operands():
+    reader = Reader(99)
+
+    *_, start = (reader.read(token, at) for at, token in enumerate([b"12", b"x", b"4", b"5", b"?"]))
+
+    assert [each.text for each in start.operands] == ["45", "12"]
 
 
 def test_beams_with_a_cache_equal_those_without(calculator, batch):
@@ -230,7 +247,7 @@ def test_a_checkpoint_names_its_backbone_until_that_changes(
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda model, ids: model.generate(ids, prompt_lookup_num_tokens=2), "cannot generate with assisted"),
+        (lambda model, ids: model.generate(ids, prompt_lookup_num_tokens=2), "cannot use assisted"),
         (lambda model, ids: model(inputs_embeds=torch.zeros(1, 2, 32)), "not inputs_embeds"),
         (lambda model, ids: model(ids, num_items_in_batch=3), "label_smoothing_factor"),
         (lambda model, ids: numvalue.lora_config(model), "takes no adapter around it"),

@@ -82,6 +82,8 @@ def test_a_head_alone_trains_on_raw_text_and_forgets_nothing(overrides, cli):
         ({"method.options.made_up": False}, "nothing to learn"),
         ({"method.losses": {"ntl_was": 1}}, "a loss of its own"),
         ({"backbone.fresh": True}, "a pretrained model as it is"),
+        ({"training.metric_for_best_model": "loss"}, "has no eval_loss"),
+        ({"training.metric_for_best_model": "bits_per_byte"}, "Only raw text"),
         ({"lora.use_dora": True}, "use_dora"),
         ({"backbone.name": "smollm2-calculator", "method": None}, "cannot be a backbone"),
     ],

@@ -75,7 +75,7 @@ def outputs(name):
         return {"figures": losses + [weight.std().item() for weight in numvalue.load(name)[0].parameters()]}
     if name.startswith("amounts"):
         return amounts_outputs(name)
-    if name == "table":
+    if name in ("table", "blend"):
         model, table = numvalue.NumValueRegressor.load(name), pd.read_csv("cars.csv")[::7]
         return {"figures": np.concatenate([model.predict(table), *model.predict_interval(table, 0.8)]).tolist()}
     if name == "vllm":
@@ -192,7 +192,6 @@ def write_place_attention():
 
 
 def write_measurements():
-    from numvalue.cli import app
 
     method = {"encoder": "quantile", "encoder_size": 4, "given_digits": False, "heads": {"mixture": 1}}
     shared = {"eval.longer_lengths": [], "method": {**RECIPE["method"], **method}}
@@ -204,11 +203,7 @@ def write_measurements():
         for at in range(60)
     ]
     Path("cars.csv").write_text("power,fuel,name,age,price\n" + "".join(rows), encoding="utf-8")
-    small = {"num_hidden_layers": 1, "hidden_size": 8, "n_inner": 8, "max_position_embeddings": 64}
-    changes = [f"--set=backbone.config.{key}={value}" for key, value in small.items()] + ["--set=method.encoder_size=4"]
-    app(["fit", "cars.csv", "--target=price", "--out=table", "--models=2", *changes], standalone_mode=False)
-    for picture in Path().glob("*/*.png"):
-        picture.unlink()
+    fit_table("cars.csv", "table", 2)
 
 
 def write_text_runs_and_an_export():
@@ -261,11 +256,7 @@ def write_amounts():
         for at in range(60)
     ]
     Path("amounts.csv").write_text("age,weight,change,town,note,price\n" + "".join(rows), encoding="utf-8")
-    small = {"num_hidden_layers": 1, "hidden_size": 8, "n_inner": 8, "max_position_embeddings": 64}
-    changes = [f"--set=backbone.config.{key}={value}" for key, value in small.items()] + ["--set=method.encoder_size=4"]
-    app(["fit", "amounts.csv", "--target=price", "--out=amounts-table", "--models=2", *changes], standalone_mode=False)
-    for picture in Path().glob("*/*.png"):
-        picture.unlink()
+    fit_table("amounts.csv", "amounts-table", 2)
 
 
 def write_calculator():
@@ -289,6 +280,28 @@ def write_calculator():
     Path("calculator/by-length.png").unlink()
 
 
+def fit_table(file, out, models):
+    from numvalue.cli import app
+
+    small = {"num_hidden_layers": 1, "hidden_size": 8, "n_inner": 8, "max_position_embeddings": 64}
+    changes = [f"--set=backbone.config.{key}={value}" for key, value in small.items()] + ["--set=method.encoder_size=4"]
+    app(["fit", file, "--target=price", f"--out={out}", f"--models={models}", *changes], standalone_mode=False)
+    for picture in Path().glob("*/*.png"):
+        picture.unlink()
+
+
+def write_blend():
+    """With each type of column, and a target that needs the trees and ridge."""
+
+    n = np.arange(90)
+    days = (pd.Timestamp("2022-01-01") + pd.to_timedelta(31 * n, "h")).strftime("%d/%m/%Y %H:%M+09:00")
+    notes = [f"{'abcdefghi'[at % 9]} car with {at % 4} {'jklmnopqrs'[at // 9]} dents" for at in n]
+    table = {"power": [f"{at * 7 % 50} bhp" for at in n], "sold": days, "new": n % 3 == 0, "note": notes}
+    table |= {"town": ["Bern", "Zug"] * 45, "price": n * 7 % 50 + 30 * (n % 6 == 0)}
+    pd.DataFrame(table).to_csv("cars.csv", index=False)
+    fit_table("cars.csv", "blend", 1)
+
+
 WRITERS = {
     "version-1": write_first,
     "version-1b": write_rivals_and_unfinished_runs,
@@ -298,6 +311,7 @@ WRITERS = {
     "version-2d": write_text_runs_and_an_export,
     "version-2e": write_amounts,
     "version-2f": write_calculator,
+    "version-3": write_blend,
 }
 
 

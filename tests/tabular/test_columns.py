@@ -226,6 +226,7 @@ def test_decimal_commas(cell, read):
         (["4,375"], "point", True, None),
         (["1,5", "2.5"], None, True, None),
         (["1,2", "red", "green"], None, False, "point"),
+        (["1,2", "1,2,3"], None, False, "point"),
     ],
 )
 def test_the_decimal_mark_is_the_cells_or_else_the_fits(cells, fitted, semicolons, mark):

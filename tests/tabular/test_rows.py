@@ -6,6 +6,7 @@ import pytest
 
 from numvalue import NumValueError
 from numvalue.tabular.ensemble import blend_weights
+from numvalue.tabular.fitting import default_steps
 from numvalue.tabular.splits import Split, shuffled_groups
 from numvalue.tabular.target import Transform, check_outliers, target_values
 from numvalue.tabular.totals import are_totals
@@ -107,3 +108,7 @@ def test_the_weights_follow_the_errors():
     weights = blend_weights({"good": first, "worse": 2 * second, "useless": first + 30 * third}, true)
 
     assert weights == pytest.approx({"good": 0.8, "worse": 0.2, "useless": 0}, abs=0.03) and weights["useless"] == 0
+
+
+def test_long_rows_get_fewer_steps():
+    assert [default_steps(4000, tokens, pretrained=False) for tokens in (10, 25, 124)] == [933, 933, 233]
