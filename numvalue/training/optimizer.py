@@ -5,7 +5,8 @@ Muon is by Keller Jordan and others (2024), and the iteration's coefficients are
 """
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,14 @@ class MuonAdamW(torch.optim.AdamW):
     """AdamW, except that a group with a `muon_momentum` takes Muon's step, with Nesterov momentum."""
 
     transposed: frozenset[Tensor] = frozenset()  #: the matrices that are stored as (in, out), as GPT-2's are
+    former_groups: Sequence[list[nn.Parameter]] = ()  #: each one's weights, from before Muon took the experts
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A run goes on with the groups that it began with."""
+        if not state_dict["param_groups"][-1].get("takes_experts"):
+            for group, weights in zip(self.param_groups, self.former_groups, strict=False):
+                group["params"] = weights
+        super().load_state_dict(state_dict)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -46,18 +55,20 @@ class MuonAdamW(torch.optim.AdamW):
 
     def _muon_step(self, group: dict[str, Any]) -> None:
         momentum, rate = group["muon_momentum"], group["lr"]
-        alike = defaultdict(list)
+        alike = defaultdict[Any, list[Any]](list)
         for weight in group["params"]:
             if weight.grad is not None:
                 state = self.state[weight]
                 if not state:
                     state.update(step=torch.zeros(()), average=torch.zeros_like(weight))  # AdamW loads a step
                 state["average"].lerp_(weight.grad, 1 - momentum)
-                alike[weight.shape, weight.device].append((weight, weight.grad.lerp(state["average"], momentum)))
-        for (shape, _), pairs in alike.items():
-            steps = orthogonalize(torch.stack([whole(direction) for _, direction in pairs]))
-            for (weight, _), step in zip(pairs, steps, strict=True):
-                outputs, inputs = reversed(shape) if weight in self.transposed else shape
+                # Matrices of one shape are stacked. A layer's experts, (E, M, N), are a stack already.
+                alike[(weight.shape, weight.device) if weight.ndim == 2 else id(weight)].append(weight)
+        for weights in alike.values():
+            directions = torch.stack([whole(each.grad.lerp(self.state[each]["average"], momentum)) for each in weights])
+            steps = orthogonalize(directions.flatten(0, -3)).reshape(directions.shape)
+            for weight, step in zip(weights, steps, strict=True):
+                outputs, inputs = reversed(weight.shape[-2:]) if weight in self.transposed else weight.shape[-2:]
                 weight.mul_(1 - rate * group["weight_decay"])
                 weight.add_(shard_like(weight, step), alpha=-rate * max(1, outputs / inputs) ** 0.5)
 
@@ -68,27 +79,51 @@ def adam_options(arguments: Any) -> dict[str, Any]:
 
 
 def muon_optimizer(model: Any, muon: Muon, arguments: Any) -> MuonAdamW:
-    parts = split_parameters(model)
     own = {"lr": muon.learning_rate, "weight_decay": muon.weight_decay, "muon_momentum": muon.momentum}
-    groups: list[dict[str, Any]] = [  # Trainer logs the first one's rate
-        {"params": [weight for weight in parts["rest"] if weight.ndim < 2], "weight_decay": 0.0},
-        {"params": [weight for weight in parts["rest"] if weight.ndim >= 2]},
-        {"params": parts["embeddings"], "lr": muon.embedding_learning_rate or arguments.learning_rate},
-        {"params": parts["matrices"], **own},
+    settings: list[dict[str, Any]] = [  # Trainer logs the first one's rate
+        {"weight_decay": 0.0},
+        {},
+        {"lr": muon.embedding_learning_rate or arguments.learning_rate},
+        {**own, "takes_experts": True},
     ]
+    groups = [{"params": weights, **each} for weights, each in zip(split_parameters(model), settings, strict=True)]
     optimizer = MuonAdamW(groups, **adam_options(arguments), foreach=True)
-    optimizer.transposed = frozenset(layer.weight for layer in model.modules() if isinstance(layer, Conv1D))
+    optimizer.former_groups = split_parameters(model, lambda layer, name, weight: weight.ndim == 2)
+    stored_in_out = (layer for layer in model.modules() if _is_transposed(layer))
+    optimizer.transposed = frozenset(weight for layer in stored_in_out for weight in layer.parameters(recurse=False))
     return optimizer
 
 
-def split_parameters(model: Any) -> dict[str, list[nn.Parameter]]:
-    """The trainable parameters as `embeddings`, the backbone's other `matrices` but its output layer, and `rest`."""
+def _holds_matrices(layer: nn.Module, name: str, weight: Tensor) -> bool:
+    """One, or one for each expert. The experts' biases and a convolution's kernel only have such shapes."""
+    if weight.ndim == 3:
+        return not isinstance(layer, nn.Conv1d) and min(weight.shape[1:]) > 1
+    return weight.ndim == 2 and not name.endswith("bias")
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    up, down = (getattr(layer, name, None) for name in ("gate_up_proj", "down_proj"))
+    if isinstance(up, Tensor) and isinstance(down, Tensor):  # Llama 4's experts do not say
+        return up.shape[-1] == 2 * down.shape[-2]
+    return isinstance(layer, Conv1D) or bool(getattr(layer, "is_transposed", False))
+
+
+class Groups(NamedTuple):
+    vectors: list[nn.Parameter]
+    rest: list[nn.Parameter]
+    embeddings: list[nn.Parameter]
+    matrices: list[nn.Parameter]  #: the backbone's, but for its output layer
+
+
+def split_parameters(model: Any, is_matrix: Callable[[nn.Module, str, Tensor], bool] = _holds_matrices) -> Groups:
+    """The trainable parameters. Muon takes the `matrices`."""
     backbone = model.backbone if isinstance(model.config, WrapperConfig) else model
     embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    matrices = {weight for weight in backbone.parameters() if weight.ndim == 2}
+    owned = ((layer, *named) for layer in backbone.modules() for named in layer.named_parameters(recurse=False))
+    matrices = {weight for layer, name, weight in owned if is_matrix(layer, name, weight)}
     matrices.difference_update(backbone.get_output_embeddings().parameters())
-    parts: dict[str, list[nn.Parameter]] = {"embeddings": [], "matrices": [], "rest": []}
-    for weight in model.parameters():
-        if weight.requires_grad:
-            parts["embeddings" if weight in embeddings else "matrices" if weight in matrices else "rest"].append(weight)
-    return parts
+    groups = Groups([], [], [], [])
+    for weight in (each for each in model.parameters() if each.requires_grad):
+        other = groups.vectors if weight.ndim < 2 else groups.rest
+        (groups.embeddings if weight in embeddings else groups.matrices if weight in matrices else other).append(weight)
+    return groups
