@@ -10,7 +10,10 @@ from numvalue.numerals import find_numbers
 
 logger = logging.getLogger(__name__)
 
-_RUN = re.compile(r"(?<![0-9])[0-9]++(?:,[0-9]++)++")
+_ITEM = r"[0-9]++(?:\.[0-9]++)?+"
+_RUN = re.compile(rf"(?<![0-9]){_ITEM}(?:,[-−]?{_ITEM})++")
+_OPENED = re.compile(r"(?:(?P<list>\[|[A-Za-z]\()|\(|(?<![A-Za-z}])\{) ?[-−]?\Z")  # not LaTeX's \boxed{
+_CLOSED = re.compile(r" ?\\?[\])}]")
 _AMOUNT = re.compile(r"[1-9][0-9]{0,2}(?:,[0-9]{3})+")
 _PLAUSIBLE = len("99,999,999,999,999")
 _SPACED = re.compile(r"\s*[-−]?[0-9]{1,3}(?:[\u00a0\u202f][0-9]{3})+(?:[.,][0-9]+)?\s*")  # a spreadsheet's groups
@@ -19,7 +22,7 @@ _ONE_NUMBER = re.compile(r"\s*[-+−]?(?:[0-9]+|[0-9]{1,3}(?:\.[0-9]{3})+)(?:,[0
 
 def warn_of_series(texts: Iterable[tuple[str, str]]) -> None:
     """Of runs such as `98,99,100,101`, whose values would be read as fewer and greater ones. Each text has a place."""
-    found = [(place, run) for place, text in texts if "," in text for run in _RUN.findall(text) if _is_misread(run)]
+    found = [(place, run[0]) for place, text in texts if "," in text for run in _RUN.finditer(text) if _is_misread(run)]
     if found:
         place, run = found[0]
         logger.warning(
@@ -55,7 +58,15 @@ def warn_of_number_formats(examples: Sequence[Example], *, semicolons: bool) -> 
                 )
 
 
-def _is_misread(run: str) -> bool:
-    if _AMOUNT.fullmatch(run):
-        return len(run) > _PLAUSIBLE and not run.endswith(",000")
-    return any("," in number.text for number in find_numbers(run))
+def _is_misread(match: re.Match[str]) -> bool:
+    """A run that could be an amount is in doubt only if it is very long, or fills brackets as a list does."""
+    run = match[0]
+    whole, _, decimals = run.partition(".")
+    if "," in decimals or not _AMOUNT.fullmatch(whole):
+        return any("," in number.text for number in find_numbers(run))
+    if len(whole) > _PLAUSIBLE and not whole.endswith(",000"):
+        return True
+    opened = _OPENED.search(match.string, max(match.start() - 4, 0), match.start())
+    if not (opened and _CLOSED.match(match.string, match.end())) or ",0" in whole:  # no item begins with a zero
+        return False
+    return bool(opened["list"]) or whole.index(",") == 3  # accountants write a loss as (1,250)
