@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from numvalue.cli import main
+from numvalue.eval import runner
 from numvalue.training import data, record
 from numvalue.training.trainer import RecipeTrainer
 
@@ -97,6 +98,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job sta
 multiprocessing.set_start_method("fork", force=True)  # for data workers
 torch.set_num_threads(1)
 rank = int(environment.get("RANK", 0))
-record.write_plot, data._VOCABULARY_SAMPLE = lambda *_: None, 200  # as the fixture cheap_runs does
+record.write_plot, data._VOCABULARY_SAMPLE, runner._WORKING_ROOM = lambda *_: None, 200, 0  # as cheap_runs does
 exec(before)
 main(arguments)

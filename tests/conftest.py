@@ -62,12 +62,19 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def cheap_runs(request, monkeypatch):
-    """A run's plot, and the sample for its vocabulary, each take as long as the rest of a tiny run."""
+    """A run's plot, the sample for its vocabulary and an untrained model's working each take as long as the rest."""
+    if "room_for_working" not in request.fixturenames:
+        monkeypatch.setattr("numvalue.eval.runner._WORKING_ROOM", 0)
     monkeypatch.setattr("accelerate.utils.memory.gc", SimpleNamespace(collect=int))  # each run would collect
     if not request.node.get_closest_marker("full_vocabulary"):
         monkeypatch.setattr("numvalue.training.data._VOCABULARY_SAMPLE", 200)
     if not request.node.get_closest_marker("plot"):
         monkeypatch.setattr("numvalue.training.record.write_plot", lambda *_: None)
+
+
+@pytest.fixture
+def room_for_working():
+    """For a test in which answers get their usual budget of tokens."""
 
 
 @pytest.fixture(scope="session")

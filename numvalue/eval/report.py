@@ -11,7 +11,7 @@ from rich.text import Text
 
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.eval.answers import reference
-from numvalue.eval.quantities import NUMERIC, numeric_metrics, paired_values
+from numvalue.eval.quantities import NUMERIC, numeric_metrics, paired_values, value_match
 from numvalue.eval.text import text_headline
 from numvalue.folders import write_json, writing
 
@@ -52,6 +52,7 @@ def summarize(predictions: list[dict[str, Any]], **counts: int) -> dict[str, Any
         "format_version": FORMAT_VERSION,
         **_means(frame),
         **({**numeric_metrics(*values[:2]), "not_numeric": values[2]} if values else {}),
+        **value_match(predictions),
         **counts,
         "unfinished": int((~frame["finished"]).sum()),
         "no_answer": sum(not record["prediction"] for record in predictions),
@@ -135,7 +136,17 @@ def headline(results: dict[str, Any]) -> str:
         means += "".join(f", {name} {results[name]:.4g}" for name in NUMERIC)
         count = results["not_numeric"]
         missing = f", {count} of them without an answer that is a number" if count else ""
+    if count := _in_other_words(results):
+        share = results["value_match"]
+        missing += f". {count} more have the right value in other words: scored by value, value_match is {share:.3f}"
     return f"{means} over {results['items']} items{missing}"
+
+
+def _in_other_words(results: dict[str, Any]) -> int:
+    """How many answers have the right value, but are no exact match."""
+    if "value_match" not in results:
+        return 0
+    return round(float(results["value_match"] - results["exact_match"]) * int(results["items"]))
 
 
 def against_untouched(results: dict[str, Any]) -> list[str]:
@@ -143,6 +154,7 @@ def against_untouched(results: dict[str, Any]) -> list[str]:
     lines, key = [], "bits_per_byte" if "bits_per_byte" in results else "exact_match"
     if before := results.get("before"):
         names = [key, *(name for name in ["rmse"] if name in headline(results) and name in before)]
+        names += ["value_match"] * any(map(_in_other_words, (before, results)))
         changes = ", ".join(f"{name} {before[name]:.4g} -> {results[name]:.4g}" for name in names)
         lines.append(f"Before and after tuning, on the same test: {changes}")
     if forgetting := results.get("forgetting"):

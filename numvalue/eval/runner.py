@@ -16,14 +16,15 @@ from numvalue.data.nupa.generator import split_of
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError
 from numvalue.eval import report
-from numvalue.eval.metrics import free_form, score
+from numvalue.eval.metrics import score
+from numvalue.eval.quantities import true_answer
 from numvalue.eval.selection import examples_of, length_of, sample_in_order, select
 from numvalue.folders import claimed, unused
 from numvalue.inference.complete import Questions, generate_all
 
 logger = logging.getLogger(__name__)
 
-_WORKING_ROOM = 256  # the least budget for a free-form answer, whose working may be longer than the reference's
+_WORKING_ROOM = 256  # the least budget for an answer that is a number: the model may first write its working
 
 
 def evaluate(
@@ -89,7 +90,7 @@ def answer(
     examples, rows, fallback_count = questions
     examples = [unmarked(each) if is_marked(each) else each for each in examples]
     _warn_of_overlap(examples)
-    least = [_WORKING_ROOM if free_form(example) else 0 for example in examples]
+    least = [_WORKING_ROOM if each.task not in TASKS and true_answer(each.completion) else 0 for each in examples]
     budgets = [budget or max(room * len(row.completion) + 8, floor) for row, floor in zip(rows, least, strict=True)]
     completions = generate_all(model, tokenizer, questions, budgets, batch_size, progress, sharded)
     predictions = []

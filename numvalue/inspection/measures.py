@@ -13,8 +13,10 @@ from torch.nn import functional as F
 
 from numvalue.baselines.model import RivalConfig
 from numvalue.data import Example
+from numvalue.data.nupa.tasks import TASKS
 from numvalue.eval import answers
 from numvalue.eval.metrics import digit_parts, free_form
+from numvalue.eval.quantities import final_answers, has_value
 from numvalue.eval.runner import evaluate
 from numvalue.inference.rows import encode, evaluating
 from numvalue.inference.scoring import completion_logits
@@ -43,11 +45,11 @@ def measure(model: Any, tokenizer: Any, examples: Sequence[Example], batch_size:
     places: list[tuple[int, bool]] = []
     for example, record in zip(examples, predictions, strict=True):
         texts = [example.completion, record["prediction"]]
-        if (final := free_form(example)) is not None:
-            texts = [answers.canonical(final), answers.canonical(record["prediction"])]
+        if example.task not in TASKS and (pair := final_answers(record))[0]:
+            texts = list(map(answers.canonical, pair) if free_form(example) else pair)
         places += by_place(*texts)
         if last := "".join(part for at, part in enumerate(digit_parts(texts[0])) if at % 3 < 2)[-1:]:
-            finals.append((bool(record["exact_match"]), int(last)))
+            finals.append((has_value(record), int(last)))
     references = [_respaced(each, record["generated"]) for each, record in zip(examples, predictions, strict=True)]
     with evaluating(model):
         written, vectors = _along_references(model, tokenizer, references, spelled, batch_size)

@@ -10,7 +10,11 @@ from scipy.stats import spearmanr
 from sklearn import metrics
 
 import numvalue
+from numvalue.data import Example
+from numvalue.eval import report, runner
 from numvalue.eval.quantities import numeric_metrics, paired_values
+from numvalue.inference.complete import Completion
+from numvalue.studies.results import Scores
 
 
 @pytest.mark.parametrize("unit", [1, 1e300, 1e-300])
@@ -37,6 +41,43 @@ def test_an_answer_that_is_no_number_counts_as_the_mean():
 
     assert (true.tolist(), written.tolist(), lacking) == ([1000, 0.75, -0.75, 0], [900, 0.5, 250, 250], 2)
     assert paired_values([*items, {"completion": "1 or 2", "prediction": "1"}]) is None
+
+
+@pytest.fixture
+def scored(make_model, tokenizer, monkeypatch, room_for_working):
+    """The results for a model that writes `written`, as far as its budget goes."""
+
+    def run(references, written):
+        def write(model, tokenizer, questions, budgets, *_):
+            rows = zip(map(tokenizer.encode, written), budgets, strict=True)
+            cut = [(ids[:budget], len(ids) < budget) for ids, budget in rows]
+            return [Completion(tokenizer.decode(ids, skip_special_tokens=True), ended, ids) for ids, ended in cut]
+
+        monkeypatch.setattr(runner, "generate_all", write)
+        return numvalue.evaluate(make_model(), tokenizer, [Example("How much?", each) for each in references])
+
+    return run
+
+
+@pytest.mark.parametrize("reference", ["{}", "The answer is {}.", "It makes {}."])
+@pytest.mark.parametrize("sentence", ["So the answer is {}.", "Step 1 gives it. The answer is {}."])
+def test_a_right_number_inside_a_sentence_has_its_value_and_is_reported(scored, reference, sentence):
+    values = ["19", "-4.5", "1,200", "2.5 million"]
+
+    results = scored(list(map(reference.format, values)), list(map(sentence.format, values)))
+
+    assert [results[key] for key in ("exact_match", "value_match", "r2", "rmse", "unfinished")] == [0, 1, 1, 0, 0]
+    assert "4 more have the right value in other words" in report.headline(results)
+    metrics = Scores.of(results["predictions"]).metrics
+    assert (metrics["mape"], metrics["value_match"]) == (0, 1)
+
+
+def test_a_wrong_number_inside_a_sentence_is_wrong_by_value_too(scored):
+    before = scored(["19", "7", "yes", "3"], ["19 or rather 20", "It is 7.0", "yes", "No idea"])
+    after = scored(["19", "7", "yes", "3"], ["19", "7", "yes", "4"])
+
+    assert (before["exact_match"], before["value_match"]) == (0.25, 0.5) and "other words" not in report.headline(after)
+    assert "value_match 0.5 -> 0.75" in report.against_untouched(after | {"before": before})[0]
 
 
 @pytest.fixture
