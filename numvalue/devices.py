@@ -43,9 +43,9 @@ def upload(values: Any, device: torch.device, dtype: Any = None) -> Tensor:
     return tensor.to(device, non_blocking=torch.device(device).type == "cuda")
 
 
-def keep_loaded(part: nn.Module) -> None:
+def keep_loaded(part: nn.Module, *, recurse: bool = True) -> None:
     """Undo accelerate's offloading, under which a weight exists only during its own module's call."""
-    for module in part.modules():
+    for module in part.modules() if recurse else [part]:
         hook: Any = getattr(module, "_hf_hook", None)
         if getattr(hook, "offload", False):
             for name, weight in list(module.named_parameters(recurse=False)):
@@ -54,3 +54,9 @@ def keep_loaded(part: nn.Module) -> None:
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, (hook.weights_map[name] if buffer.is_meta else buffer).to(hook.execution_device))
             hook.offload = False
+
+
+def keep_first_loaded(model: nn.Module) -> None:
+    """A model's `device`, where its inputs go, is that of its first weight. If that is offloaded, it is `meta`."""
+    first = next(name for name, _ in model.named_parameters())
+    keep_loaded(model.get_submodule(first.rpartition(".")[0]), recurse=False)

@@ -9,13 +9,24 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 from numvalue.calculator.configuration import CalculatorConfig
 from numvalue.calculator.model import CalculatorForCausalLM
 from numvalue.calculator.storage import backbone_tokenizer
+from numvalue.devices import keep_first_loaded, keep_loaded
 from numvalue.errors import NumValueError
 from numvalue.lora.restore import load_adapter
 from numvalue.losses.composite import Composite
 from numvalue.modeling.configuration import has_num_token
 from numvalue.modeling.options import refuse_fixed, refuse_mistyped
 from numvalue.numerals import NUM_TOKEN
-from numvalue.pretrained import Source, find_file, load_model, load_tokenizer, loading, note_weights, origin, shipped
+from numvalue.pretrained import (
+    Source,
+    find_file,
+    load_model,
+    load_tokenizer,
+    loading,
+    note_weights,
+    origin,
+    refuse_loading_info,
+    shipped,
+)
 
 
 def load(
@@ -61,8 +72,11 @@ def _is_calculator(source: Source, **options: Any) -> bool:
 
 
 def _load_calculator(source: Source, backbone: Any, with_head: bool, options: dict[str, Any]) -> tuple[Any, Any]:
+    refuse_loading_info(options)
     with loading("model", source):
         model = CalculatorForCausalLM.from_pretrained(source, backbone=backbone, **options)
+    keep_first_loaded(model)
+    keep_loaded(model.calculator_head)
     if find_file(source, "tokenizer_config.json", **options):
         tokenizer = load_tokenizer(source, alone=True, **options)
     else:  # the backbone's, which a calculator leaves as it is

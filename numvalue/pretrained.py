@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.models.auto import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
+from numvalue.devices import keep_first_loaded
 from numvalue.errors import NumValueError, explaining
 from numvalue.migrations import OLD_PLACES_KEYS, is_old_places, upgraded_config
 from numvalue.modeling.model import NumValueForCausalLM
@@ -79,8 +80,17 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
+def refuse_loading_info(options: Mapping[str, Any]) -> None:
+    if options.get("output_loading_info"):
+        raise NumValueError(
+            "numvalue returns a model and its tokenizer, and so cannot take output_loading_info. Leave it out: "
+            "transformers logs missing and unexpected weights anyway, and from_pretrained takes that option."
+        )
+
+
 def load_model(source: Source, **options: Any) -> PreTrainedModel:
     source = shipped(source)
+    refuse_loading_info(options)
     with loading("model", source):
         config_file = find_file(source, CONFIG_NAME, **options)
         if path := find_file(source, GENERATION_CONFIG_NAME, **options):  # transformers would pass over a damaged one
@@ -98,6 +108,7 @@ def load_model(source: Source, **options: Any) -> PreTrainedModel:
         )
     if old:
         model._weight_conversions = None  # or else save_pretrained would bring the old keys back
+    keep_first_loaded(model)
     origin(model).subfolder = options.get("subfolder") or None
     if not Path(source).is_dir():  # the hub's cache names each folder after its commit
         commits = [each.name for each in config_file.parents if each.parent.name == "snapshots"] if config_file else []

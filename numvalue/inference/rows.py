@@ -102,7 +102,7 @@ def encode(
     chat = Chat(tokenizer) if any(example.turns for example in examples) else None
     rows = [_conversation(each, chat, end) if chat and each.turns else next(plain) for each in texts]
     if drops_digits(config):
-        rows = _with_dropped(rows, tokenizer, config)
+        rows = with_dropped(rows, tokenizer, config)
     limit = context_length(config)
     for example, row in zip(examples, rows, strict=True):
         if not row.prompt:
@@ -135,7 +135,7 @@ def _with_marks(
     return examples
 
 
-def _with_dropped(rows: list[Row], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[Row]:
+def with_dropped(rows: list[Row], tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig) -> list[Row]:
     """The prompts are read as one text, with a gap after each."""
     if tokenizer not in _SPELLINGS:
         _SPELLINGS[tokenizer] = spelling_table(reader_spellings(tokenizer.backend_tokenizer, config.grammar_version))

@@ -8,13 +8,14 @@ from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase, Trainer
 
+from numvalue.data.commas import warn_of_examples
 from numvalue.data.example import Example, paired
 from numvalue.errors import NumValueError, needs_extra
-from numvalue.inference.rows import check_limits, check_tokenizer, context_length, encode
+from numvalue.inference.rows import Row, check_limits, check_tokenizer, context_length, encode, with_dropped
 from numvalue.loading import load
 from numvalue.losses.targets import IGNORE
 from numvalue.modeling.backbone import packing
-from numvalue.modeling.configuration import NumValueConfig
+from numvalue.modeling.configuration import NumValueConfig, drops_digits
 
 with needs_extra("numvalue.integrations.trl", "trl"):
     from trl import SFTTrainer
@@ -109,7 +110,8 @@ class NumValueSFTTrainer(SFTTrainer):
         uncut.max_length = None
         dataset = super()._prepare_dataset(dataset, processing_class, uncut, False, formatting_func, dataset_name)
         limits = {"max_length": args.max_length, "the model's context": context_length(self._model_config)}
-        dataset = dataset.map(_check_length, fn_kwargs={"limits": limits, "name": dataset_name}, **options)
+        details = {"tokenizer": processing_class, "config": self._model_config, "name": dataset_name, "limits": limits}
+        dataset = dataset.map(_check_length, fn_kwargs=details, **options)
         if not pack:
             return dataset
         if args.max_length is None:
@@ -164,6 +166,7 @@ def _tokenized(
         _example(record, f"Row {index} of the {name} dataset", tokenizer.eos_token or "")
         for index, record in zip(indices, records, strict=True)
     ]
+    warn_of_examples(examples)
     check_limits(examples, config, completions=True)
     rows = encode(examples, tokenizer, config)
     if "completion" in columns:  # as in TRL, the assistant's turns within a prompt are then context
@@ -189,9 +192,16 @@ def _example(record: dict[str, Any], origin: str, eos_token: str) -> Example:
     return paired(prompt, completion, origin=origin)
 
 
-def _check_length(record: dict[str, Any], index: int, *, limits: dict[str, int | None], name: str) -> dict[str, Any]:
+def _check_length(
+    record: dict[str, Any], index: int, *, tokenizer: Any, config: Any, limits: dict[str, int | None], name: str
+) -> dict[str, Any]:
+    """Only what the backbone gets counts, so not the digits that `given_digits=False` drops."""
+    size = len(ids := list(record["input_ids"]))
+    if drops_digits(config):
+        labelled = tuple(at for at, label in enumerate(record.get("labels", ids)) if label != IGNORE)
+        size = with_dropped([Row(ids, [], labelled)], tokenizer, config)[0].prompt_size
     for what, limit in limits.items():
-        if limit is not None and (size := len(record["input_ids"])) > limit:
+        if limit is not None and size > limit:
             raise NumValueError(
                 f"Row {index} of the {name} dataset has {size} tokens, but {what} is {limit}, and a cut could fall "
                 "inside a number. Split or remove the row, or raise the limit."

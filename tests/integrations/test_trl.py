@@ -186,3 +186,15 @@ def test_a_model_given_by_name_is_loaded_in_float32_as_in_trl(make_model, make_t
     tokenizer.save_pretrained(tmp_path / "model")
 
     assert make_trainer(tmp_path / "model").model.dtype == torch.float32
+
+
+def test_dropped_digits_do_not_count_against_the_limits(make_model, make_backbone, make_trainer, tokenizer, caplog):
+    model = make_model(make_backbone(max_position_embeddings=16), given_digits=False)
+    prompt = f"{'1' * 20} [640,128] ="
+
+    trainer = make_trainer(model, [{"prompt": prompt, "completion": " 2"}], max_length=16)
+
+    ids = next(iter(trainer.get_train_dataloader()))["input_ids"][0]
+    assert tokenizer.decode(ids, skip_special_tokens=True) == f"{prompt} 2" and "640128" in caplog.text
+    with pytest.raises(NumValueError, match="but max_length is 16"):
+        make_trainer(model, [{"text": prompt}], max_length=16)  # whose digits are labelled, and so stay

@@ -145,3 +145,19 @@ def test_mps_gets_no_float64(base_tokenizer, monkeypatch):
     assert set(moved) == {torch.float32, torch.int64}
     with pytest.raises(numvalue.NumValueError, match="float64, which Apple's MPS lacks"):
         numvalue.devices.refuse_mps(torch.device("mps"), "A loss")
+
+
+@pytest.mark.parametrize("attach", [numvalue.attach, numvalue.attach_calculator, lambda *both: both])
+def test_a_model_that_is_all_on_disk_answers_as_before(make_backbone, base_tokenizer, tmp_path, attach):
+    model, tokenizer = attach(make_backbone(tie_word_embeddings=True), base_tokenizer)
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+
+    loaded, _ = numvalue.load(tmp_path, device_map={"": "disk"}, offload_folder=tmp_path / "disk")
+
+    assert any(weight.is_meta for weight in loaded.parameters())
+    asked = tokenizer, ["12 + 7 ="]
+    assert numvalue.complete(loaded, *asked, max_new_tokens=3) == numvalue.complete(model, *asked, max_new_tokens=3)
+    assert numvalue.score(loaded, *asked, [" 19"]) == pytest.approx(numvalue.score(model, *asked, [" 19"]))
+    with pytest.raises(numvalue.NumValueError, match="cannot take output_loading_info"):
+        numvalue.load(tmp_path, output_loading_info=True)
