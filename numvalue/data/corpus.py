@@ -1,4 +1,4 @@
-"""Raw text, from a file, a folder or a `datasets` source. It is read as a stream, so it may have any size.
+"""Raw text, from files, folders or a `datasets` source. It is read as a stream, so it may have any size.
 
 A *document* is a text file, or one row's text. A long one comes as several *passages*.
 """
@@ -16,7 +16,7 @@ from random import Random
 from typing import Any, NamedTuple, TextIO
 
 from numvalue.data.example import check_characters
-from numvalue.data.files import column_choices
+from numvalue.data.files import Paths, column_choices, name_of, paths_of
 from numvalue.data.parquet import is_parquet, open_parquet, parquet_records
 from numvalue.data.records import JSON_SUFFIXES, Records, json_records
 from numvalue.data.tables import MissingColumn, column_key, open_table
@@ -30,6 +30,7 @@ TEXT = "text"  #: the column's usual name
 _PLAIN, _TABLES = (".txt", ".md"), (".csv", ".tsv")
 _IN_FOLDERS = (".txt", ".jsonl", ".parquet")
 _WHOLE, _PASSAGE = 1 << 14, 1 << 11  # characters: the longest document that is one passage, and a longer one's passages
+_ROWS_AT_ONCE = 64
 _IN_NUMBERS = f"{DIGITS}{OPENING_MARKS}.,eE+"
 _OTHER_NAME = "If yours has another name, give it as data.text_column in a recipe, or as --text-column."
 
@@ -42,24 +43,25 @@ class Passage(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    source: Path | Mapping[str, Any]  #: a file, a folder, or the arguments of `datasets.load_dataset`
+    source: Paths | Mapping[str, Any]  #: files and folders, or the arguments of `datasets.load_dataset`
     column: str = TEXT
 
     def __str__(self) -> str:
-        return str(self.source if isinstance(self.source, Path) else self.source["path"])
+        return self.source["path"] if isinstance(self.source, Mapping) else name_of(self.source)
 
     def passages(self, seed: str | None = None) -> Iterator[Passage]:
-        """In order, but that a `seed` shuffles a folder's files. An empty document gives one empty passage."""
-        if not isinstance(self.source, Path):
+        """In order, but that a `seed` shuffles the files. An empty document gives one empty passage."""
+        if isinstance(self.source, Mapping):
             yield from self._of_rows(_streamed(self.source))
             return
-        paths = files_of(self.source)
+        groups = map(files_of, paths_of(self.source))
+        paths = [(path, len(group) > 1) for group in groups for path in group]
         if seed is not None:
             Random(seed).shuffle(paths)
-        for path in paths:
+        for path, among_others in paths:
             if path.suffix.lower() in _PLAIN:
                 with open_text(path) as file:  # a lone file is always cut, so that some of it can be held out
-                    yield from _cut(file, str(path), _WHOLE if len(paths) > 1 else 0)
+                    yield from _cut(file, str(path), _WHOLE if among_others else 0)
             else:
                 yield from self._of_rows(_records(path, self.column))
 
@@ -144,17 +146,16 @@ def pools(passages: Iterable[Passage], size: int, without: Collection[str] = ())
 class Survey(NamedTuple):
     characters: int
     empty: int  #: documents
-    seen: int  #: passages that are among the known ones
     sample: list[str]  #: distinct passages, in an order that depends on their text alone
 
 
-def survey(passages: Iterable[Passage], size: int, known: Collection[str] = ()) -> Survey:
+def survey(passages: Iterable[Passage], size: int) -> Survey:
     """One pass, which also finds any fault. The sample has about `size` characters."""
     heap: list[tuple[int, str]] = []
     kept: set[str] = set()
-    characters = empty = seen = held = 0
+    characters = empty = held = 0
     for text, *_ in passages:
-        characters, empty, seen = characters + len(text), empty + (not text), seen + (text in known)
+        characters, empty = characters + len(text), empty + (not text)
         rank = -zlib.crc32(text.encode())
         if text and (held < size or rank > heap[0][0]) and text not in kept:
             heapq.heappush(heap, (rank, text))
@@ -163,7 +164,7 @@ def survey(passages: Iterable[Passage], size: int, known: Collection[str] = ()) 
             while held - len(heap[0][1]) >= size:
                 kept.remove(last := heapq.heappop(heap)[1])
                 held -= len(last)
-    return Survey(characters, empty, seen, [text for _, text in sorted(heap, reverse=True)])
+    return Survey(characters, empty, [text for _, text in sorted(heap, reverse=True)])
 
 
 def _joined(pool: list[list[Passage]]) -> list[Passage]:
@@ -206,7 +207,10 @@ def _streamed(arguments: Mapping[str, Any]) -> Records:
         datasets = import_module("datasets")
     name = arguments["path"]
     with explaining(f"Cannot read the dataset {name}:", "Check data.dataset.", Exception):  # it has no base of its own
-        for number, record in enumerate(datasets.load_dataset(**arguments, streaming=True), 1):
+        # In batches: row by row, a DataLoader's worker would get only its share of the files.
+        batches = datasets.load_dataset(**arguments, streaming=True).iter(_ROWS_AT_ONCE)
+        rows = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+        for number, record in enumerate(rows, 1):
             yield f"{name}, row {number}", record
 
 

@@ -24,17 +24,31 @@ _USUAL = ("prompt", "completion")
 _KNOWN = (_USUAL, ("messages",), ("question", "answer"))  # tried in turn, unless other names are asked for
 _OTHER_NAMES = "If yours have other names, set prompt_column and completion_column."
 
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-def read(
-    path: str | os.PathLike[str], *, prompt_column: str = "prompt", completion_column: str = "completion"
-) -> list[Example]:
-    """Every example of a `.jsonl`, `.json`, `.parquet`, `.csv`, `.tsv` or `.txt` file. The last three hold a table.
+
+def read(path: Paths, *, prompt_column: str = "prompt", completion_column: str = "completion") -> list[Example]:
+    """Every example of a `.jsonl`, `.json`, `.parquet`, `.csv`, `.tsv` or `.txt` file, or of a list of files.
 
     A `.json` file has the official NUPA layout, or records. A record may also have a `task` and, with a NUPA task, a
     `length`. In place of the usual two columns it may have `messages`, or `question` and `answer`.
     """
-    path, columns, delimiter = Path(path), (prompt_column, completion_column), ""
-    choices = column_choices(columns)
+    if not (paths := paths_of(path)):
+        raise NumValueError("The list of files is empty. Name at least one.")
+    return [example for each in paths for example in _read(each, (prompt_column, completion_column))]
+
+
+def paths_of(named: Paths | None) -> list[Path]:
+    return [Path(each) for each in ([named] if isinstance(named, str | os.PathLike) else named or ())]
+
+
+def name_of(named: Paths | None) -> str:
+    """For messages."""
+    return " + ".join(map(str, paths_of(named)))
+
+
+def _read(path: Path, columns: tuple[str, str]) -> list[Example]:
+    choices, delimiter = column_choices(columns), ""
     if (suffix := path.suffix.lower()) in (".csv", ".tsv", ".txt"):
         with open_table(path, choices, _OTHER_NAMES) as (header, delimiter, rows):
             examples = [_example(_record(header, row), origin, columns) for origin, row in rows]

@@ -3,6 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from numvalue.errors import NumValueError, shorten
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 Records = Iterator[tuple[str, Any]]  # each with its place in the file
+_PARSED: ContextVar[dict[Path, Any]] = ContextVar("parsed")
 
 
 class SeveralValues(NumValueError):
@@ -39,13 +42,24 @@ def parse_json(text: str, path: Path, line: int = 1) -> Any:
         ) from None
 
 
+@contextmanager
+def parsing_once() -> Iterator[None]:
+    """Within this, a `.json` file is parsed only once, however often it is looked into and read."""
+    token = _PARSED.set(_PARSED.get({}))
+    try:
+        yield
+    finally:
+        _PARSED.reset(token)
+
+
 def json_records(path: Path, columns: Collection[str]) -> Records | dict[str, Any]:
     """Or the file's one object, if that is no layout of records with some of these `columns`."""
     with open_text(path) as file:
         if path.suffix.lower() != ".json" and not file.read(100).lstrip().startswith("["):
             return json_lines(path)
+    parsed = _PARSED.get({})
     try:
-        content = parse_json(read_text(path), path)
+        content = parsed[path] = parsed[path] if path in parsed else parse_json(read_text(path), path)
     except SeveralValues:
         return json_lines(path)
     if (records := listed(content, columns, path)) is None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from numvalue.errors import NumValueError, suggest
 from numvalue.losses.batch import Batch
 from numvalue.losses.vocabulary import Choice
+from numvalue.plugins import note_plugin
 
 #: For an `__init__`: checks the options against their annotations.
 checked = validate_call(config={"allow_inf_nan": False})
@@ -55,6 +56,7 @@ def register(name: str) -> Callable[[TermClass], TermClass]:
         if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
             raise NumValueError(f"The loss name {name!r} is taken by {known.__qualname__}. Choose another.")
         TERMS[name] = cls
+        note_plugin("loss", name, cls)
         return cls
 
     return add

@@ -8,12 +8,12 @@ from typing import Any
 from huggingface_hub import ModelCard
 
 from numvalue.modeling.configuration import INSTALL_COMMAND
+from numvalue.plugins import plugins_in
 
 CARD_FILE = "README.md"
 _PEFT_INSTALL_COMMANDS = 'pip install "PATH_TO_CLONE[peft]"\n# or: pip install "numvalue[peft] @ git+REPOSITORY_URL"'
 
 ANY_NAME = "FOLDER_OR_HUB_ID"
-_BUILT_IN = {"gru", "mlp", "quantile", "constant", "mixture"}  # encoders and heads
 _BLANK_TITLE = "# Model Card for Model ID"  # of the form that transformers and peft leave unfilled
 
 
@@ -21,8 +21,12 @@ def usage(*, adapter: bool, name: str = ANY_NAME, prompt: str | None = None, opt
     """`options` are those of `attach`."""
     commands = _PEFT_INSTALL_COMMANDS if adapter else INSTALL_COMMAND
     what = "This is a LoRA adapter, and `load` fetches its backbone too. " if adapter else ""
-    if own := sorted({options.get("encoder") or "gru", *(options.get("heads") or ())} - _BUILT_IN):
-        what += f"First import the module that registers {' and '.join(f'`{name}`' for name in own)}. "
+    if own := plugins_in({key: options.get(key) for key in ("encoder", "heads")}):  # it loads without its losses
+        names = " and ".join(f"`{key.partition(' ')[2]}`" for key in own)
+        what += f"First import the module that registers {names}. "
+        if modules := sorted({each.module for each in own.values() if each.module}):
+            flags = " ".join(f"--plugin {module}" for module in modules)
+            what += f"That is `import {', '.join(modules)}`, or `{flags}` in a command. It is not in this folder. "
     return (
         f"## Use\n\n{what}Loading needs numvalue, which is not on PyPI. Install it from its repository:\n\n"
         f"```sh\n{commands}\n```\n\n"

@@ -71,6 +71,17 @@ def warn_backward(gradient: Tensor) -> None:
     )
 
 
+@eager
+def warn_of_bare_call(values: list[Any]) -> None:
+    if any(values):
+        warnings.warn(
+            "Without given_mask or labels no number gets its value, so these logits differ from those of generate(). "
+            "For a prompt, pass given_mask=torch.ones_like(input_ids, dtype=torch.bool). To score a whole text as the "
+            "model's own, pass a given_mask of zeros.",
+            stacklevel=1,
+        )
+
+
 def warn_untrained_encoder() -> None:
     warnings.warn(
         "No number of this batch is given, as when every token is labelled. With projection=False only given numbers "

@@ -60,7 +60,7 @@ from numvalue.modeling.parts.heads import RegisteredHead
 from numvalue.modeling.parts.projection import Projected, Projection
 from numvalue.modeling.place_attention import bias
 from numvalue.modeling.place_attention.attention import PlaceAttention
-from numvalue.modeling.workarounds import CACHE, around_backbone, eager
+from numvalue.modeling.workarounds import CACHE, around_backbone, eager, separate_decorators
 from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import find_numbers, parse_numeral
 
@@ -101,6 +101,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
                 dtype = torch.promote_types(first.dtype, torch.float32) if own else None
                 self.add_module(name, make(config).to(first.device if name == "num_encoder" else last.device, dtype))
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
+        separate_decorators(self.backbone)
         if config.place_attention:
             bias.connect(self.backbone)
         self._keep_in_fp32_modules = list(self.parts())  # which also keeps a quantiser off them
@@ -146,7 +147,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
                 document begins, which sees nothing of the one before. Its first token is not predicted.
             labels: (B, T), unshifted. A number with a label on any of its tokens, `<num>` included, is emitted.
             given_mask: (B, T) bool. Only a number whose first token it marks can be given. By default it marks all
-                if there are `labels`, and none if there are not: a bare call treats even a prompt as emitted.
+                if there are `labels`, and none if there are not. A bare call so treats a prompt as emitted, and warns.
             digit_weights: (B, T), for each label, its weight in the digit losses. 0 takes it out of them.
             loss_only: return no logits, and compute none at a position that predicts no label.
             output_number_states: also return f(x) and proj(h) at each `<num>`.
@@ -178,6 +179,8 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         # Read where the numbers are and which are given, and compute f(x) for each.
         text = input_ids, attention_mask, position_ids
         layout = Layout.read(self, *text, labels, given_mask, readable, document_starts)
+        if unmarked := labels is None and given_mask is None and layout.any_emitted:
+            guards.warn_of_bare_call(layout.values)
         encoded = self.num_encoder(layout.values, layout.rows, layout.allow_fallback, layout.given)
         trains = backbone.training and labels is not None
         withholds_logits = trains and config.predicts_lengths and not config.projection  # they would show true lengths
@@ -215,8 +218,7 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
         bare = withholds_logits or report.kind == "shared_prefix"
         output = {"logits": last.output["logits"]} if bare else {**last.output}
         output |= _about_numbers(layout, encoded, predicted, output_number_states)
-        unmarked = labels is None and given_mask is None and layout.any_emitted  # generate() refuses such a cache
-        save_decoding_state(output.get(CACHE), inputs, last.states, unmarked)
+        save_decoding_state(output.get(CACHE), inputs, last.states, unmarked)  # generate() refuses an unmarked cache
         if targets is not None:
             terms = loss_terms.of_last_pass(self, last, targets, terms, selected=loss_only)
             output |= {"loss": loss_terms.total(self, terms, targets), "loss_terms": terms}

@@ -1,7 +1,8 @@
 """Work-arounds for the libraries beneath us: transformers' versions, `torch.compile` and peft."""
 
 from dataclasses import fields
-from functools import partial
+from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +16,31 @@ CACHE = "cache" if any(field.name == "cache" for field in fields(CausalLMOutputW
 eager: Any = torch.compiler.disable
 #: The same for a function that calls the backbone, which is compiled. Mark its other helpers `eager`.
 around_backbone: Any = partial(torch.compiler.disable, recursive=False)
+
+
+def separate_decorators(backbone: Any) -> None:
+    """Give each decorator around a `forward` its own copy of its code. That changes nothing but for `torch.compile`.
+
+    It allows 8 graphs for each code object. Our hooks break the graph, so each decorator is compiled by itself, and
+    one that transformers uses on several modules would spend its 8 on all of them together.
+    """
+    for kind in set(map(type, backbone.modules())):
+        function = getattr(kind, "forward", None)
+        while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+            _own_code(function)
+            function = function.__wrapped__
+
+
+@cache  # a second copy would lose the graphs of the first
+def _own_code(function: FunctionType) -> None:
+    function.__code__ = function.__code__.replace()
+
+
+def of_any_size(tensor: Tensor, *dimensions: int) -> Tensor:
+    """`tensor`, marked so that `torch.compile` spends no graph on the first sizes that it meets."""
+    for dimension in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+    return tensor
 
 
 def repacking_layers(model: Any) -> list[Any]:

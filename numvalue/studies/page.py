@@ -23,6 +23,7 @@ _METRICS = {
     "exact_match": ("Exact match", ".3f"),
     "digit_match": ("Digit match", ".3f"),
     "dlength": ("Length error", ".2f"),
+    "value_match": ("Value match", ".3f"),
     "mape": ("MAPE, %", ".3g"),
     **{name: (title, ".3f" if higher else ".4g") for name, (title, higher) in NUMERIC.items()},
 }
@@ -71,6 +72,8 @@ def paired(differences: Sequence[float]) -> tuple[float, float, float]:
 def _scores(study: Study, scores: Mapping[str, Mapping[int, Scores]]) -> tuple[list[str], list[list[str]]]:
     baseline = str(study.baseline)
     shown, every = list[str](study.metrics), [run for runs in scores.values() for run in runs.values()]
+    in_words = any(round((run.metrics.get("value_match") or 0) * run.items) > run.right.count("1") for run in every)
+    shown += ["value_match"] * (in_words and "value_match" not in shown)
     if "metrics" not in study.model_fields_set and all(run.values for run in every):
         shown += NUMERIC
     compared = ["exact_match", *(name for name in shown if name in NUMERIC)]

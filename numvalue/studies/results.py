@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import math
 from collections.abc import Iterable
 from decimal import Context, Decimal
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,15 +16,18 @@ from pydantic import BaseModel
 
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError
-from numvalue.eval import answers
-from numvalue.eval.quantities import numeric_metrics, paired_values
+from numvalue.eval.quantities import final_answers, numeric_metrics, paired_values, value_match
 from numvalue.eval.report import METRICS, bucket
 from numvalue.folders import read_json, writing
+from numvalue.numerals import plainly
 from numvalue.studies.study import Trial
 from numvalue.training.recipe_files import validated
-from numvalue.training.record import digests
+from numvalue.training.record import code_digests, digest_of, digests
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_MODEL_FILES = ("*.safetensors", "pytorch_model*.bin", "config.json", "tokenizer*.json", "*.jinja")
 _QUIET = Context(traps=[])  # what is no number becomes NaN
 
 
@@ -46,7 +51,7 @@ class Scores(BaseModel):
             for key in ("length", "task", "bucket")
         }
         values = paired_values(predictions)
-        numeric = numeric_metrics(*values[:2]) if values else {}
+        numeric = (numeric_metrics(*values[:2]) if values else {}) | value_match(predictions)
         if values and not frame["task"].isin(list(TASKS)).all():
             groups["values"] = values[0].tolist(), values[1].tolist()
         return cls(
@@ -61,6 +66,7 @@ class Scores(BaseModel):
 class Result(BaseModel):
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any]
+    sources: dict[str, str] = {}  #: those of `sources_of`
     versions: dict[str, str]
     steps: int
     parameters: int | None = None
@@ -76,7 +82,7 @@ def mape(predictions: Iterable[dict[str, Any]]) -> float | None:
     """In percent, over the answers that are not 0. A prediction that is no number counts as 0, so as 100%."""
     errors = []
     for each in predictions:
-        true, written = _value(answers.reference(each["completion"]) or each["completion"]), _value(each["prediction"])
+        true, written = map(_value, final_answers(each))
         if not true.is_finite():
             return None
         if true:
@@ -85,7 +91,7 @@ def mape(predictions: Iterable[dict[str, Any]]) -> float | None:
 
 
 def _value(text: str) -> Decimal:
-    top, _, bottom = text.strip().partition("/")
+    top, _, bottom = plainly(text).partition("/")
     return _QUIET.divide(_QUIET.create_decimal(top), _QUIET.create_decimal(bottom or 1) or Decimal("NaN"))
 
 
@@ -95,6 +101,22 @@ def settings_of(trial: Trial) -> dict[str, Any]:
     flat = {f"{name}.{key}": value for name, section in recipe.items() for key, value in section.items()}
     lora = {} if trial.recipe.lora is None else {"lora": True}
     return flat | lora | digests(trial.recipe) | ({"longer": trial.longer.model_dump()} if trial.longer else {})
+
+
+def sources_of(trial: Trial) -> dict[str, str]:
+    """Hashes of what the settings only name, and this machine may lack: plugins, and a backbone's folder."""
+    found = {f"the code of the {part}": digest for part, digest in code_digests(trial.recipe).items()}
+    for key in ("name", "tokenizer"):
+        if (name := getattr(trial.recipe.backbone, key)) and Path(name).is_dir():
+            files = sorted(path for pattern in _MODEL_FILES for path in Path(name).glob(pattern))
+            hashes = (_digest_once(path.absolute(), path.stat().st_mtime_ns, path.stat().st_size) for path in files)
+            found[f"the folder in backbone.{key}"] = hashlib.sha256("".join(hashes).encode()).hexdigest()
+    return found
+
+
+@cache
+def _digest_once(path: Path, *state: int) -> str:
+    return digest_of(path)
 
 
 def path_of(folder: Path, trial: Trial) -> Path:
@@ -110,17 +132,21 @@ def save(folder: Path, trial: Trial, result: Result) -> None:
 
 
 def load(folder: Path, trial: Trial) -> Result | None:
-    """None if the trial has not ended. A result from other settings is refused."""
+    """None if the trial has not ended. A result from other settings, data or code is refused."""
     if not (path := path_of(folder, trial)).exists():
         return None
     content = read_json(path, FORMAT_VERSION, "is damaged. Restore it, or delete it to have it made again.")
     result, asked = validated(Result, content, str(path)), settings_of(trial)
+    run = folder / "runs" / trial.name
+    remedy = f"Choose another --out or another name for the method, or delete that file and {run}."
     for key in {**result.settings, **asked}:
         if result.settings.get(key) != asked.get(key):
             was, now = (repr(each[key]) if key in each else "its default" for each in (result.settings, asked))
             change = f"a {key} whose content differs" if key.endswith(".file") else f"{key} = {was}, not {now}"
-            raise NumValueError(
-                f"{path} was made with {change}. Choose another --out or another name for the method, or delete "
-                f"that file and {folder / 'runs' / trial.name}."
-            )
+            raise NumValueError(f"{path} was made with {change}. {remedy}")
+    for source, digest in sources_of(trial).items():
+        if source not in result.sources:
+            logger.warning("%s does not record %s. If that has changed since: %s", path, source, remedy)
+        elif result.sources[source] != digest:
+            raise NumValueError(f"{path} was made before {source} changed. {remedy}")
     return result

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from numvalue.data.records import parsing_once
 from numvalue.errors import NumValueError
 from numvalue.eval.runner import evaluate
 from numvalue.folders import in_use
@@ -43,13 +44,15 @@ def run_trials(trials: Sequence[Trial], folder: Path) -> dict[str, NumValueError
     return failed
 
 
+@parsing_once()
 def _measure(trial: Trial, out: Path) -> results.Result:
     if trains_on_text(trial.recipe):
         raise NumValueError("compare scores answers, and raw text has none. Train each method with numvalue train.")
+    settings, sources = results.settings_of(trial), results.sources_of(trial)  # a file may change during the run
     resumed, wall, core = in_use(out), time.perf_counter(), time.process_time()
     if resumed and load_recipe(stored_recipe(out)) != trial.recipe:  # `train` would let it go on to another length
         raise NumValueError(f"{out} was started with other settings. Delete that folder, or restore them.")
-    run = run_recipe(trial.recipe.model_dump(mode="json"), out, resume=resumed, longer=False)
+    run = run_recipe(trial.recipe.model_dump(mode="json"), out, resume=resumed, in_study=True)
     wall, core = time.perf_counter() - wall, time.process_time() - core
     assert run.results is not None
     longer = None
@@ -57,7 +60,8 @@ def _measure(trial: Trial, out: Path) -> results.Result:
         longer = evaluate(run.model, run.tokenizer, trial.longer.examples(trial.recipe))["predictions"]
     log = logged(out)
     return results.Result(
-        settings=results.settings_of(trial),
+        settings=settings,
+        sources=sources,
         versions={name: version(name) for name in ("numvalue", "torch", "transformers")},
         steps=log[-1]["step"],
         parameters=run.model.num_parameters(),

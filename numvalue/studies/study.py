@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 _BUILT_IN = Path(__file__).with_name("built_in")
 _NO_LONGER = {f"eval.{key}": None for key in LONGER_KEYS}  # a study has its own `longer`
 
-Metric = Literal["exact_match", "digit_match", "dlength", "mape", "rmse", "mae", "r2", "spearman"]
+Metric = Literal["exact_match", "digit_match", "dlength", "value_match", "mape", "rmse", "mae", "r2", "spearman"]
 
 
 class Longer(Section):

@@ -17,6 +17,7 @@ from transformers import TrainingArguments
 from numvalue import processes
 from numvalue.data import Example, nupa, read
 from numvalue.data.example import as_chat, context_of
+from numvalue.data.files import name_of
 from numvalue.errors import NumValueError
 from numvalue.eval.lengths import ALIGNED, items_at
 from numvalue.eval.selection import length_of
@@ -57,11 +58,11 @@ class Splits:
 
         train = shaped(read(data.file, **columns))
         if test is None:
-            train, test = _hold_out(train, settings.holdout, data.file)
+            train, test = _hold_out(train, settings.holdout, name_of(data.file))
         prompts = set(map(_key, train))
         if seen := sum(_key(example) in prompts for example in test):
             logger.warning(
-                "%d prompts of %s are also in the training file, and flatter the score.", seen, settings.file
+                "%d prompts of %s are also in the training file, and flatter the score.", seen, name_of(settings.file)
             )
         return cls(recipe, train, _sample(test, settings.periodic_items), test, seen)
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -49,6 +50,18 @@ _NOT_IN_RECIPES = {
     "hub_strategy": "a run is pushed once, at its end and without its checkpoints, which hold pickles",
     "auto_find_batch_size": "choose per_device_train_batch_size",
 }
+
+
+def _checked_files(given: Any) -> Any:
+    names = given if isinstance(given, list) else [given]
+    if not (names and all(isinstance(name, str) for name in names)):
+        raise ValueError("name a file, or a list of files such as [a.csv, b.csv]")
+    if len(set(names)) < len(names):
+        raise ValueError("a file stands twice in the list. Remove one")
+    return given
+
+
+Files = Annotated[str | list[str], BeforeValidator(_checked_files)]
 
 
 class Section(BaseModel):
@@ -103,7 +116,7 @@ class Calculator(Section):
     max_digits: PositiveInt = 1024
     width: PositiveInt = 128
     made_up: bool = True
-    kept_texts: PositiveInt = 300
+    kept_texts: PositiveInt = 480
     keep_weight: NonNegativeFloat = 2.0
     test_items: PositiveInt = 64
 
@@ -199,7 +212,7 @@ class Dataset(Section):
 
 
 class Data(Section):
-    file: str | None = None
+    file: Files | None = None
     prompt_column: str = "prompt"
     completion_column: str = "completion"
     chat: bool = False
@@ -280,7 +293,7 @@ class Lora(Section):
 
 
 class Eval(Section):
-    file: str | None = None
+    file: Files | None = None
     holdout: Share = 0.1
     split: Literal["test", "validation"] = "test"
     per_length: PositiveInt = 10

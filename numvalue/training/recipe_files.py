@@ -44,9 +44,15 @@ def load_recipe(source: RecipeSource, overrides: Mapping[str, Any] | None = None
         _set(content, key, copy.deepcopy(value))
     check_version(f"{place}: format_version", content.get("format_version", FORMAT_VERSION), FORMAT_VERSION)
     for section in (content.get("data"), content.get("eval")):
-        if isinstance(section, dict) and isinstance(section.get("file"), str | os.PathLike):
-            section["file"] = str(Path(section["file"]).expanduser().absolute())
+        if isinstance(section, dict) and "file" in section:
+            section["file"] = _absolute(section["file"])
     return validated(Recipe, content, place)
+
+
+def _absolute(named: Any) -> Any:
+    if isinstance(named, list | tuple):
+        return list(map(_absolute, named))
+    return str(Path(named).expanduser().absolute()) if isinstance(named, str | os.PathLike) else named
 
 
 def built_in_name(source: RecipeSource) -> str | None:

@@ -14,11 +14,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue import processes
 from numvalue.data.corpus import files_of
+from numvalue.data.files import paths_of
 from numvalue.errors import NumValueError, explaining
 from numvalue.eval.report import LONGER_FILE, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, against_untouched, headline
 from numvalue.folders import drafted, filling, in_use, naming_full_disk, read_json, write_json, writing
 from numvalue.lora.record import hub_id
 from numvalue.modeling.card import ANY_NAME, CARD_FILE, usage
+from numvalue.plugins import plugins_in
 from numvalue.pretrained import MODEL_MARKS
 from numvalue.training.logs import LOG_FILE
 from numvalue.training.recipe import LONGER_KEYS, Recipe
@@ -64,11 +66,12 @@ def start(folder: Path, recipe: Recipe, seed: int, built_in: str | None) -> None
     packages = _PACKAGES if recipe.lora is None else (*_PACKAGES, "peft")
     versions = {"python": platform.python_version(), **{name: version(name) for name in packages}}
     facts = {"seed": seed, "processes": processes.count(), "versions": versions, "sha256": digests(recipe)}
+    facts |= {"code": code} if (code := code_digests(recipe)) else {}
     write_json(folder / RUN_FILE, {"format_version": FORMAT_VERSION, **facts, "built_in": built_in})
 
 
 def check_same_run(folder: Path, recipe: Recipe) -> None:
-    """Refuse to resume with other settings, other data or another number of processes."""
+    """Refuse to resume with other settings, other data, other code of a plugin or another number of processes."""
     before, now = load_recipe(stored_recipe(folder)).model_dump(), recipe.model_dump()
     for section in ("backbone", "method", "data", "training", "lora", "eval"):
         old, new = before[section] or {}, now[section] or {}
@@ -84,6 +87,11 @@ def check_same_run(folder: Path, recipe: Recipe) -> None:
     facts = _facts(folder)
     if facts.get("sha256") != digests(recipe):
         raise NumValueError(f"A data file has changed since {folder} was started. Restore it, or choose another --out.")
+    for part, digest in code_digests(recipe).items():
+        if facts.get("code", {}).get(part, digest) != digest:
+            raise NumValueError(
+                f"The code of the {part} has changed since {folder} was started. Restore it, or start anew elsewhere."
+            )
     if (count := facts.get("processes", 1)) != processes.count():
         raise NumValueError(
             f"{folder} was started in {count} process(es), not {processes.count()}, so its batches would change. "
@@ -148,12 +156,17 @@ def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any]
 
 def digests(recipe: Recipe) -> dict[str, str]:
     files = {"data.file": recipe.data.file, "eval.file": recipe.eval.file}
-    return {key: _digest(Path(path)) for key, path in files.items() if path is not None}
+    return {key: " ".join(map(digest_of, paths_of(named))) for key, named in files.items() if named is not None}
 
 
-def _digest(path: Path) -> str:
+def code_digests(recipe: Recipe) -> dict[str, str]:
+    """Of each encoder, head and loss of the user's own, under a key such as `loss overshoot`."""
+    return {part: plugin.digest for part, plugin in plugins_in(dict(recipe.method)).items() if plugin.digest}
+
+
+def digest_of(path: Path) -> str:
     if path.is_dir():
-        listing = "".join(f"{_digest(each)} {each.relative_to(path).as_posix()!a}\n" for each in files_of(path))
+        listing = "".join(f"{digest_of(each)} {each.relative_to(path).as_posix()!a}\n" for each in files_of(path))
         return hashlib.sha256(listing.encode()).hexdigest()
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

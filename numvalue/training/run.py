@@ -11,6 +11,7 @@ from typing import Any
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
 from numvalue import processes
+from numvalue.data.records import parsing_once
 from numvalue.eval import report
 from numvalue.folders import next_free, reserved, unused
 from numvalue.migrations import rename_old_keys
@@ -58,18 +59,19 @@ def train(
         overrides: values by dotted key, such as `{"training.max_steps": 100}`.
         resume: go on from the last whole checkpoint in `out`. A run of a built-in recipe keeps its stored one.
     """
-    return run_recipe(recipe, out, overrides, resume=resume, longer=True)
+    return run_recipe(recipe, out, overrides, resume=resume, in_study=False)
 
 
+@parsing_once()
 def run_recipe(
     recipe: RecipeSource | None,
     out: str | os.PathLike[str] | None,
     overrides: Mapping[str, Any] | None = None,
     *,
     resume: bool,
-    longer: bool,
+    in_study: bool,
 ) -> Run:
-    """`train`. A study turns `longer` off: it scores lengths of its own, and has its own baseline."""
+    """`train`. A run `in_study` skips the longer lengths and the untouched model: a study has its own of both."""
     source = source_of(recipe, out, resume)
     settings = load_recipe(source, overrides)
     connect(settings)
@@ -78,7 +80,7 @@ def run_recipe(
 
     # Everything that can be refused comes before the first write.
     with processes.together():
-        job = _job(settings, longer)
+        job = _job(settings, in_study)
         arguments = build_arguments(settings, folder, evaluates=bool(job.periodic))
     start = processes.on_main(lambda: find_start(folder, settings, arguments) if begun else Start())
     with processes.together():
@@ -131,23 +133,24 @@ def run_recipe(
 
         with trainer.accelerator.autocast():
             results = job.score(model, tokenizer, size := arguments.per_device_eval_batch_size, folder)
-            if settings.backbone.pretrained and longer:
+            if settings.backbone.pretrained and not in_study:
                 compared = before.compare(job, model, tokenizer, size, tested=results is not None)
                 if results is None:
                     logger.info("%s", "\n".join(report.against_untouched(compared)))
                 else:
                     results |= compared
-                    processes.on_main(lambda: report.save(results, folder))
+        if results is not None:
+            processes.on_main(lambda: report.save(results, folder))
         processes.on_main(lambda: record.write_card(folder, settings, step, results))
         if repository is not None:
             processes.on_main(lambda: record.push(folder, settings, repository))
     return Run(folder, model, tokenizer, results)
 
 
-def _job(recipe: Recipe, longer: bool) -> Job:
+def _job(recipe: Recipe, in_study: bool) -> Job:
     if recipe.method.name == "calculator":
         return CalculatorJob(recipe)
-    return TextJob(recipe) if trains_on_text(recipe) else PromptJob(recipe, longer=longer)
+    return TextJob(recipe) if trains_on_text(recipe) else PromptJob(recipe, longer=not in_study)
 
 
 def _folder(recipe: RecipeSource | None, out: str | os.PathLike[str] | None, resume: bool) -> tuple[Path, bool]:

@@ -31,7 +31,7 @@ class Job(Protocol):
         """Any model's results on the test set."""
 
     def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
-        """Score the test set, if there is one, and save the results."""
+        """Score the test set, if there is one, and save what goes with the results. The run saves those."""
 
     def save_place(self, checkpoint: Path, step: int) -> None:
         """Note how far the data has been read, unless the step tells that. Only the main process calls it."""

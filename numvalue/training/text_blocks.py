@@ -1,6 +1,6 @@
 """Raw text as the rows that a run trains on: an endless stream of packed blocks, and their batches as tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 from random import Random
@@ -15,7 +15,7 @@ from transformers import TrainingArguments
 from numvalue import processes
 from numvalue.data.corpus import Corpus, Passage, pools
 from numvalue.errors import NumValueError
-from numvalue.inference.documents import Block
+from numvalue.inference.documents import Block, Document
 from numvalue.losses.targets import IGNORE
 from numvalue.training.data import data_seed, global_batch_size
 
@@ -41,11 +41,14 @@ class TextBlocks(Dataset[Block]):
         self,
         corpus: Corpus,
         held_out: frozenset[str],
-        pack: Callable[[list[Passage]], list[Block]],
+        tokenize: Callable[[list[Passage]], list[Document]],
+        pack: Callable[[list[Document]], Iterable[Block]],
         block_size: int,
         arguments: TrainingArguments,
     ) -> None:
-        self._corpus, self._held_out, self._pack, self._arguments = corpus, held_out, pack, arguments
+        self._corpus, self._held_out, self._arguments = corpus, held_out, arguments
+        self._tokenize, self._pack = tokenize, pack
+        self._first: tuple[list[Passage], list[Document]] = [], []  #: a pool that is tokenized already
         self._pool_size = max(_POOL, _POOL_BLOCKS * block_size)
         self._seed = data_seed(arguments) if arguments.train_sampling_strategy == "random" else None
         self._batch_size = global_batch_size(arguments)
@@ -79,8 +82,10 @@ class TextBlocks(Dataset[Block]):
         return max((place for place in self._places if place.row <= row), default=Place())
 
     def first_pool(self) -> tuple[list[Passage], list[Block]]:
+        """Unshuffled, to estimate a run's length from."""
         passages = next(self._pools(Place()))[2]
-        return passages, self._pack(passages)
+        self._first = passages, self._tokenize(passages)
+        return passages, list(self._pack(self._first[1]))
 
     def _load(self) -> None:
         self._coming = self._coming or self._pools(self._places[0])
@@ -105,23 +110,24 @@ class TextBlocks(Dataset[Block]):
                 raise NumValueError(f"{self._corpus} has no text to train on. Add some, or hold less out.")
 
     def _packed(self, epoch: int, number: int, pool: list[Passage]) -> tuple[int, int, list[Block]]:
+        documents = self._first[1] if pool == self._first[0] else self._tokenize(pool)
         if self._seed is None:
-            return epoch, number, self._pack(pool)
+            return epoch, number, list(self._pack(documents))
         rng = Random(f"{self._seed} {epoch} {number}")
-        blocks = self._pack(rng.sample(pool, len(pool)))
+        blocks = list(self._pack(rng.sample(documents, len(documents))))
         return epoch, number, rng.sample(blocks, len(blocks))
 
 
 @dataclass(frozen=True)
 class BlockCollator:
-    """Pads on the right. With `apart`, the positions start again with each piece, and there is no attention mask.
+    """Pads on the right. With `packed`, the positions start again with each piece, and there is no attention mask.
 
     `[Row([1], [5, 6]), Row([1], [7])]` has ids `[1, 5, 6, 1, 7]`, labels `[-100, 5, 6, -100, 7]` and positions
     `[0, 1, 2, 0, 1]`.
     """
 
     pad_id: int
-    apart: bool
+    packed: bool
 
     def __call__(self, blocks: Sequence[Block]) -> dict[str, Tensor]:
         ends = [sum(len(row.prompt) + len(row.completion) for row in block) for block in blocks]
@@ -135,5 +141,5 @@ class BlockCollator:
                 labels[at, start + len(prompt) : end] = completion
             positions[at, end:] = np.arange(ids.shape[1] - end)
         mask = (np.arange(ids.shape[1]) < np.array(ends)[:, None]).astype(np.int64)
-        layout = {"position_ids": positions} if self.apart else {"attention_mask": mask}
+        layout = {"position_ids": positions} if self.packed else {"attention_mask": mask}
         return {name: torch.from_numpy(each) for name, each in {"input_ids": ids, "labels": labels, **layout}.items()}

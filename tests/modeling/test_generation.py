@@ -265,3 +265,17 @@ def test_phi3_generates_across_the_length_at_which_its_rope_changes(make_model, 
     options = {**FULL, "logits_processor": [writing(tokens, ids.shape[1])]}
 
     assert_close(*(model.generate(ids, use_cache=each, **options).logits for each in (True, False)), **CLOSE)
+
+
+def test_a_bare_forward_says_that_it_differs_from_generate(make_model, tokenizer, recwarn):
+    model, ids = make_model(), tokenizer("Half of 90 is", return_tensors="pt")["input_ids"]
+    first = model.generate(ids, max_new_tokens=1, output_logits=True, return_dict_in_generate=True).logits[0]
+    given, emitted = (model(ids, given_mask=torch.full_like(ids, each).bool()).logits for each in (1, 0))
+    model(ids[:, :3])  # no number
+    assert not [each for each in recwarn if "given_mask" in str(each.message)]
+
+    with pytest.warns(UserWarning, match="pass given_mask"):
+        bare = model(ids).logits
+
+    torch.testing.assert_close(given[:, -1], first)
+    assert torch.equal(bare, emitted) and not torch.allclose(bare[:, -1], first, atol=0.01)

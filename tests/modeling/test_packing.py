@@ -47,7 +47,7 @@ def test_packed_rows_give_the_logits_losses_and_gradients_of_padded_ones(make_mo
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_mask_beside_the_positions_keeps_the_documents_apart(make_model, encode, side):
     model, packed = make_model(), flat(encode(*PAIRS))
-    packed = {"input_ids": packed["input_ids"], "position_ids": packed["position_ids"]}
+    packed = {name: packed[name] for name in ("input_ids", "position_ids")} | {"given_mask": packed["labels"] < 0}
     padding, real = ((3, 0), slice(3, None)) if side == "left" else ((0, 3), slice(-3))
     masked = {**packed, "attention_mask": torch.ones_like(packed["input_ids"])}
     masked = {name: torch.nn.functional.pad(each, padding) for name, each in masked.items()}
@@ -58,8 +58,12 @@ def test_a_mask_beside_the_positions_keeps_the_documents_apart(make_model, encod
 def test_what_cannot_keep_documents_apart_is_refused(make_model, make_backbone, encode):
     packed = flat(encode(*PAIRS))
     bounds = DataCollatorWithFlattening(return_position_ids=False, return_flash_attn_kwargs=True)
+    llama4 = {"intermediate_size_mlp": 8, "num_local_experts": 1, "num_hidden_layers": 1}
+    chunked = make_model(make_backbone("llama4_text", attention_chunk_size=6, **llama4), place_attention=True)
 
     for model, batch, message in [
+        (chunked, packed, "chunks of attention would not start again"),
+        (make_model(make_backbone("llama4_text", floor_scale=8, **llama4)), packed, "from 8 tokens on"),
         (make_model(make_backbone("mamba")), packed, "MambaForCausalLM does not keep"),
         (make_model(given_digits=False), packed, "given_digits=False"),
         (make_model(place_attention={"bias": False}), packed, "its bias, which is off"),

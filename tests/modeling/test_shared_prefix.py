@@ -131,16 +131,20 @@ def test_the_first_logits_are_gone_before_the_second_are_built(make_model, encod
     assert alive == [False]
 
 
-def test_a_compiled_model_equals_the_eager_one_and_is_not_compiled_for_each_batch(make_model, encode):
-    model, graphs = make_model(losses={"ntl_was": 1}, heads={"size": 1}, place_attention=True).train(), []
+@pytest.mark.parametrize("options", [{}, {"losses": {"ntl_was": 1}, "heads": {"size": 1}, "place_attention": True}])
+def test_a_compiled_model_equals_the_eager_one_and_stays_within_the_limit_of_graphs(
+    make_backbone, make_model, encode, options
+):
+    model, graphs, counts = make_model(make_backbone(num_hidden_layers=1), **options).train(), [], []
     compiled = torch.compile(model, backend=lambda graph, inputs: graphs.append(graph) or graph.forward)
-    counts = []
-    for extra in range(5):
-        batch = encode(*((prompt + " 1" * extra, answer + "0" * extra) for prompt, answer in ROWS))
-        losses = [each(**batch).loss for each in (compiled, model)]
-        counts.append(len(graphs))
+    products = [[(12, 3), (7, 8)], [(450, 21), (9, 9)], [(4, 5), (6, 7)], [(1234, 5678), (1, 2)], [(12, 3)] * 3]
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+        for pairs in products:
+            batch = encode(*((f"{a} * {b} =", f" {a * b}") for a, b in pairs))
+            losses = [each(**batch, loss_only=True).loss for each in (compiled, model)]
+            counts.append(len(graphs))
 
-        assert_close(*((loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses))
+            assert_close(*((loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses))
     torch.compiler.reset()
 
-    assert counts[0] > 0 and counts[2] == counts[-1]
+    assert counts[0] > 0 and counts[1] == counts[-2]

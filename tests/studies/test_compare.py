@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,11 +71,16 @@ def test_a_study_goes_on_piece_by_piece_from_its_results_alone(compare):
 
 def test_a_result_from_other_settings_or_other_data_is_refused(compare, study):
     Path("rows.csv").write_text("prompt,completion\n1 =,1\n2 =,2\n3 =,3\n")
-    study.update(longer=None, seeds=[1], set={"data.file": "rows.csv"})
-    compare("--only", "Plain")
+    study.update(longer=None, seeds=[1], set={"data.file": "rows.csv", "method.losses": {"edited": 1}})
+    plugin = "from numvalue.losses.base import *\n@register('edited')\nclass Own(TERMS['ntl_was']): ...\n"
+    Path("edited.py").write_text(plugin)
+    compare("--only", "Plain", "--plugin", "edited.py")
     before = stored()
 
     assert "training.max_steps = 6, not 7" in compare("--max-steps", "7", status=2).err
+    Path("edited.py").write_text(f"{plugin}Own.rescaled = True\n")
+    del sys.modules["edited"]
+    assert "before the code of the loss edited changed" in compare("--plugin", "edited.py", status=2).err
     Path("rows.csv").write_text("prompt,completion\n1 =,1\n2 =,2\n4 =,4\n")
     assert "a data.file whose content differs" in compare(status=2).err
     assert stored() == before

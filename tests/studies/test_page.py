@@ -1,5 +1,7 @@
 """The figures on a study's page."""
 
+from pathlib import Path
+
 import pytest
 from matplotlib.font_manager import fontManager
 from scipy import stats
@@ -80,3 +82,9 @@ def test_scores_on_other_items_are_not_paired(page):
 )
 def test_mape(pairs, expected):
     assert mape([{"completion": true, "prediction": written} for true, written in pairs]) == expected
+
+
+def test_no_published_page_has_an_interval_without_width():
+    pages = list(Path(__file__).parents[2].glob("results/*/*.md"))
+
+    assert pages and not [page for page in pages if "(+0.000 to +0.000)" in page.read_text(encoding="utf-8")]

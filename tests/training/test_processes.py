@@ -64,18 +64,15 @@ def words(tmp_path, tiny_recipe):
 
 
 @pytest.mark.full_vocabulary
-@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
-def test_a_launcher_trains_the_stream_as_one_process_does(tiny_recipe, loopback, tmp_path, monkeypatch, launcher):
+def test_a_launcher_trains_the_stream_as_one_process_does(tiny_recipe, loopback, tmp_path, monkeypatch):
+    """With --multi_gpu, accelerate adds its own settings and then runs torchrun, so one start tries both."""
     monkeypatch.chdir(tmp_path)
     del tiny_recipe["training"]["ddp_find_unused_parameters"]
     tiny_recipe["eval"].update(longer_lengths=[4, 200], longer_per_length=2)  # 200 is past the context
     Path("tiny.yaml").write_text(yaml.safe_dump(tiny_recipe))
     host, port = loopback["MASTER_ADDR"], loopback["MASTER_PORT"]
-    start = {
-        "torchrun": f"torch.distributed.run --nproc_per_node 2 --master_addr {host} --master_port {port}",
-        "accelerate": "accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 "
-        f"--main_process_ip {host} --main_process_port {port}",
-    }[launcher]
+    start = "accelerate.commands.launch --multi_gpu --num_processes 2 --num_machines 1 "
+    start += f"--main_process_ip {host} --main_process_port {port}"
     environment = {**os.environ, **loopback, "CUDA_VISIBLE_DEVICES": "", "HF_HOME": str(tmp_path / "home")}
     command = [sys.executable, "-m", *start.split(), "-m", "numvalue", "train", "tiny.yaml", "--json", *HALF]
 

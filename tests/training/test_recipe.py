@@ -128,3 +128,14 @@ def test_held_out_prompts_take_all_their_copies_along(tiny_recipe, tmp_path):
 
     assert (len(splits.train), len(splits.test)) == (54, 6)
     assert not {each.prompt for each in splits.train} & {each.prompt for each in splits.test}
+
+
+def test_several_files_are_one_set(tiny_recipe, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, rows in {"a": "1 =,1\n2 =,2", "b": "3 =,3", "c": "3 =,3", "d": "4 =,4"}.items():
+        (tmp_path / f"{name}.csv").write_text(f"prompt,completion\n{rows}\n")
+
+    splits = Splits.of(load_recipe(tiny_recipe, {"data.file": ["a.csv", "b.csv"], "eval.file": ["c.csv", "d.csv"]}))
+
+    assert [[each.completion for each in part] for part in (splits.train, splits.test)] == [list("123"), list("34")]
+    assert splits.seen == 1 and splits.train[2].origin == f"{tmp_path / 'b.csv'}, line 2"

@@ -7,6 +7,7 @@ from random import Random
 
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -14,10 +15,13 @@ from torch.testing import assert_close
 
 import numvalue
 from numvalue import NumValueError
+from numvalue.data import records
 from numvalue.data.corpus import Corpus, holds_text, pools
+from numvalue.data.overlap import count_seen
 from numvalue.inference.documents import pack, tokenized
 from numvalue.tokenization.tokenizer import add_number_rule
-from numvalue.training import text_blocks
+from numvalue.training import text_blocks, text_job
+from numvalue.training.recipe_files import load_recipe
 
 COLUMNS = ("prompt", "completion")
 RNG = Random(0)
@@ -191,35 +195,95 @@ def test_a_run_resumes_exactly_without_packing_its_past_and_two_processes_equal_
     assert scores[1] == pytest.approx(scores[0], rel=1e-3)
 
 
-def test_a_streamed_dataset_trains_as_its_file_does(recipe, monkeypatch, tmp_path):
+@pytest.fixture
+def datasets(monkeypatch, tmp_path):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    streamed = {"dataset": {"path": "json", "data_files": "stories.jsonl"}, "block_size": 48}
+
+
+def write_rows(name, stories):
+    Path(name).write_text("".join(json.dumps({"text": each}) + "\n" for each in stories))
+    return name
+
+
+@pytest.mark.usefixtures("datasets")
+def test_a_streamed_dataset_trains_as_its_files_do_and_is_not_resumed_once_changed(recipe):
+    files = [write_rows("a.jsonl", STORIES[:70]), write_rows("b.jsonl", STORIES[70:])]
+    recipe["training"].update(max_steps=2, train_sampling_strategy="sequential", eval_strategy="no")
+    sources = {"a": {"dataset": {"path": "json", "data_files": files}}, "b": {"file": files}}
 
     runs = [
-        numvalue.train(recipe, out=name, overrides={"data": data})
-        for name, data in (("a", streamed), ("b", recipe["data"]))
+        numvalue.train(recipe, out=out, overrides={"data": data | {"block_size": 48}}) for out, data in sources.items()
     ]
 
     assert runs[0].results == runs[1].results
     assert "format_version: 2" in Path("a/recipe.yaml").read_text()
+    write_rows("b.jsonl", STORIES[71:])
+    for out in sources:
+        with pytest.raises(NumValueError, match="has changed since"):
+            numvalue.train(out=out, resume=True, overrides={"training.max_steps": 3})
 
 
-def test_a_backbone_that_cannot_part_documents_and_a_long_number_are_reported(recipe, caplog):
-    Path("a.txt").write_text(f"Pi is 3.{'14159' * 8}, or 3.\n" * 4)
+class EachWorker(torch.utils.data.IterableDataset):
+    def __init__(self, *corpora):
+        self.corpora = corpora
+
+    def __iter__(self):
+        return ([each.text for each in corpus.passages()] for corpus in self.corpora)
+
+
+@pytest.mark.usefixtures("datasets")
+def test_each_worker_of_a_loader_reads_the_whole_stream(recipe):
+    parts = [write_rows("a.jsonl", STORIES[:70]), write_rows("b.jsonl", STORIES[70:])]
+    corpora = [Corpus({"path": "json", "data_files": each, "split": "train"}) for each in (parts, "stories.jsonl")]
+
+    loader = torch.utils.data.DataLoader(EachWorker(*corpora), None, num_workers=2, multiprocessing_context="fork")
+
+    assert list(loader) == [STORIES] * 4
+
+
+def test_test_text_that_is_also_trained_on_is_counted_wherever_it_was_cut(recipe, caplog):
+    lines = [f"Line {number} has {number * 37 % 101} words." for number in range(800)]
+    files = {"train": lines[:400], "inside": lines[150:220], "other": lines[400:], "twice": lines * 2}
+    for name, some in files.items():
+        Path(f"{name}.txt").write_text("\n".join(["Chapter 1", *some]))
+
+    def seen(data, test=None):
+        caplog.clear()
+        count = text_job.TextJob(load_recipe(recipe, {"data.file": data, "eval.file": test})).seen
+        assert ("flatter the score" in caplog.text) == (count > 0)
+        return count
+
+    assert seen("train.txt", "inside.txt") == seen(write_rows("rows.jsonl", lines), "inside.txt") == 1
+    assert seen("train.txt", "other.txt") == seen(["train.txt", "other.txt"]) == 0
+    assert seen("twice.txt") > 0
+    assert count_seen([" ".join(lines[150:220]), " ".join(lines[400:])], [" ".join(lines[:400])]) == 1
+
+
+def test_a_run_parses_a_json_file_and_tokenizes_its_first_pool_once(recipe, monkeypatch):
+    calls = []
+    for module, name in ((records, "parse_json"), (text_job, "tokenized"), (numvalue.eval.report, "save")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, real=real: calls.append(real.__name__) or real(*given))
+    Path("a.json").write_text(json.dumps([{"text": each} for each in STORIES]))
+
+    numvalue.train(recipe, out="run", overrides={"data.file": "a.json", "training": {"max_steps": 1, "use_cpu": True}})
+
+    assert calls == ["parse_json", "tokenized", "save"]
+
+
+def test_documents_get_rows_of_their_own_where_packed_ones_would_see_each_other(recipe, monkeypatch):
+    made, collate = [], text_blocks.BlockCollator.__call__
+    monkeypatch.setattr(text_blocks.BlockCollator, "__call__", lambda *given: made.append(collate(*given)) or made[-1])
+    stories = [f"Pi is 3.{'14159' * 8}.", "It is 3.", "No.", "Or 4."]
     mamba = {"model_type": "mamba", "config": {"hidden_size": 8, "num_hidden_layers": 1}}
-    changes = {
-        "backbone": mamba,
-        "data.file": "a.txt",
-        "eval.holdout": 0,
-        "training.max_steps": 2,
-        "training.muon": None,
-    }
+    changes = {"backbone": mamba, "data.file": write_rows("a.jsonl", stories), "eval.holdout": 0}
 
-    numvalue.train(recipe, out="run", overrides={**changes, "data.block_size": 64})
+    run = numvalue.train(recipe, out="run", overrides={**changes, "data.block_size": 128, "training.max_steps": 2})
 
-    assert "will see those before it" in caplog.text and "fallback_count" in Path("run/log.jsonl").read_text()
+    rows = run.tokenizer.batch_decode(made[0]["input_ids"], skip_special_tokens=True)
+    assert sorted(rows) == sorted(stories) and "fallback_count" in Path("run/log.jsonl").read_text()
 
 
 @pytest.mark.parametrize(
@@ -233,6 +297,9 @@ def test_a_backbone_that_cannot_part_documents_and_a_long_number_are_reported(re
         ({"data.file": "empty.txt"}, "has no text"),
         ({"data.file": "nothing"}, "has no file that ends in"),
         ({"data.file": "short.txt", "eval.holdout": 0, "method.overflow": "error"}, "short.txt: .* 40 integer digits"),
+        ({"data.file": ["short.txt", "questions.csv"]}, "mixes raw text"),
+        ({"data.file": ["short.txt", "./short.txt"]}, "stands twice"),
+        ({"data.file": []}, "name a file, or a list"),
         ({"eval.file": "questions.csv"}, "is scored on raw text"),
         ({"method": {"name": "xval"}}, "needs prompts and completions"),
         ({"training.metric_for_best_model": "exact_match"}, "Raw text has no exact_match"),

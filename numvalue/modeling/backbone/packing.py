@@ -42,7 +42,7 @@ def read(model: Any, ids: Tensor, mask: Any, positions: Tensor | None, arguments
         return None
     if arguments.get(CACHE) is not None or arguments["use_cache"]:
         raise NumValueError("A cache cannot hold packed rows, whose position_ids start again. Pass use_cache=False.")
-    if reason := obstacle(model):
+    if reason := obstacle(model, ids.shape[1]):
         raise NumValueError(f"This model cannot take packed rows: {reason}. Pad the rows instead.")
     counts = counts if real is None else counts * (real != 0)
     document_starts = np.diff(counts, prepend=counts[:, :1]) != 1
@@ -54,8 +54,8 @@ def read(model: Any, ids: Tensor, mask: Any, positions: Tensor | None, arguments
     return Packed(document_starts, upload(counts, ids.device), others)
 
 
-def obstacle(model: Any) -> str:
-    """Why one of our models, or a plain one, would let a packed document see the one before. Empty if it would not.
+def obstacle(model: Any, width: int = 0) -> str:
+    """Why a document in a packed row of that `width` would not be read as it is alone. Empty if it would.
 
     The first call runs the backbone, so a trainer makes it before FSDP shards the weights.
     """
@@ -64,6 +64,11 @@ def obstacle(model: Any) -> str:
         return "given_digits=False shortens its rows"
     if (options := getattr(model.config, "place_attention", None)) and not options["bias"]:
         return "place attention keeps documents apart by its bias, which is off"
+    config = model.config.get_text_config()
+    if options and getattr(config, _CHUNK, None):  # it passes a mask, so the backbone sees no documents
+        return "under place attention, the backbone's chunks of attention would not start again with each document"
+    if getattr(config, "attn_temperature_tuning", False) and width >= config.floor_scale:
+        return f"from {config.floor_scale} tokens on, the backbone scales attention by a token's column in its row"
     backbone = model.backbone if hasattr(model, "spellings") else model
     if backbone not in _KEEPS_APART:
         _KEEPS_APART[backbone] = _keeps_apart(backbone)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from numvalue.errors import NumValueError
 from numvalue.losses.targets import Targets
 from numvalue.modeling.backbone.inputs import BackboneInputs
-from numvalue.modeling.workarounds import CACHE, around_backbone, eager, repacking_layers
+from numvalue.modeling.workarounds import CACHE, around_backbone, eager, of_any_size, repacking_layers
 
 Select = Callable[[Tensor], Tensor]
 
@@ -30,6 +30,7 @@ class Request(NamedTuple):
     inputs: BackboneInputs
     select: Select = no_logits  #: picks, from the states, those that get logits
     arguments: Mapping[str, Any] = {"use_cache": False}  #: the backbone's others. None stands for a default
+    any_size: bool = False  #: whether to compile it for all sizes at once, since two kinds of pass share few graphs
 
 
 @eager
@@ -67,13 +68,15 @@ def run_backbone(backbone: Any, request: Request, wrapped: Any = None) -> Pass:
 class _Hooks:
     @eager
     def __init__(self, backbone: Any, request: Request) -> None:
-        inputs, self.select, others = request
+        inputs, self.select, others, self.any_size = request
         self.inputs, self.dropped = inputs.shortened(backbone), inputs.dropped
         if self.dropped is not None and (types := others.get("token_type_ids")) is not None:
             others = {**others, "token_type_ids": self.dropped.cut(types[:, -inputs.ids.shape[1] :])}
         text = dict(zip(("input_ids", "attention_mask", "position_ids"), self.inputs, strict=False))
         adjusted = inputs.adjust(inputs, backbone) if inputs.adjust else {}
         self.arguments = {name: each for name, each in {**text, **adjusted, **others}.items() if each is not None}
+        for name in text.keys() & self.arguments.keys() if self.any_size else ():  # a view's strides would cost a graph
+            self.arguments[name] = of_any_size(self.arguments[name].clone(), 0, 1)
         self.thread = threading.get_ident()  # while our hooks are on, other threads' calls also run them
         self.injected = self.inputs.vectors is None
         self.states: list[Tensor] = []
@@ -92,7 +95,8 @@ class _Hooks:
             return None
         self.injected = True
         assert self.inputs.vectors is not None
-        return inject(output, self.inputs.ids, self.inputs.num_token_id, self.inputs.vectors)
+        output = inject(output, self.inputs.ids, self.inputs.num_token_id, self.inputs.vectors)
+        return of_any_size(output, 0, 1) if self.any_size else output
 
     @eager
     def capture(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:

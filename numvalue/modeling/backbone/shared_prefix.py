@@ -19,7 +19,7 @@ from numvalue.devices import upload
 from numvalue.modeling.backbone.inputs import BackboneInputs
 from numvalue.modeling.backbone.run import Pass, Request, Select, asks_for_cache
 from numvalue.modeling.numbers.layout import Layout
-from numvalue.modeling.workarounds import CACHE, eager
+from numvalue.modeling.workarounds import CACHE, eager, of_any_size
 
 _SHARING: WeakKeyDictionary[Any, tuple[str, bool]] = WeakKeyDictionary()  # by backbone
 
@@ -87,6 +87,7 @@ class SharedPrefix:
         """Windows that cover `changed` (B, T) bool, or None if they would cover all.
 
         With `rounded`, batches of one shape get few shapes of window. Compilers and cuDNN keep a kernel for each.
+        Windows `by_row` are then never taken as aligned, so that each second pass has the same arguments.
         """
         count, total = changed.shape
         columns = np.arange(total)
@@ -100,7 +101,7 @@ class SharedPrefix:
         starts = starts[rows].clip(max=total - width)
         if not (length := total - width if rounded else int(starts.max())):
             return None
-        aligned = bool(starts.min() == length) and len(rows) == count
+        aligned = bool(starts.min() == length) and len(rows) == count and not (rounded and by_row)
         # A cache without a config keeps sliding layers whole.
         return cls(upload(rows, device), upload(starts + columns[:width], device), length, aligned, DynamicCache())
 
@@ -140,6 +141,8 @@ class SharedPrefix:
             mask = real.long() if mask is None else mask[at] * real
             history = {name: each.to(real.device)[at] * real[..., None] for name, each in history.items()}
             positions = self.columns if positions is None else positions
+        for layer in self.cache.layers:
+            layer.keys, layer.values = of_any_size(layer.keys, 0, 2), of_any_size(layer.values, 0, 2)
         ids, vectors = self.window(ids), self.window(vectors)
         return inputs._replace(ids=ids, mask=mask, positions=positions, vectors=vectors, history=history)
 
@@ -166,12 +169,12 @@ class SecondPassPlan:
     @eager
     def first_request(self, select: Select) -> Request:
         caching = {CACHE: self._prefix.cache if self._prefix else None, "use_cache": bool(self._prefix)}
-        return Request(self._wanted.inputs, select, {**self._wanted.arguments, **caching})
+        return Request(self._wanted.inputs, select, {**self._wanted.arguments, **caching}, any_size=bool(self._prefix))
 
     @eager
     def second_request(self, inputs: BackboneInputs, first: Pass) -> Request:
         first.output["logits"] = None  # so that the two passes' logits are never in memory together
-        _, select, arguments = self._wanted
+        select, arguments = self._wanted.select, self._wanted.arguments
         if (prefix := self._prefix) and not prefix.is_filled(inputs.ids.shape[1]):
             prefix, self.report = None, self.report._replace(reason="the backbone did not fill the cache")
         if prefix is None:
@@ -179,7 +182,9 @@ class SecondPassPlan:
         self.report = SecondPass("shared_prefix", prefix.columns.numel())
         routers = {"output_router_logits": False} if "aux_loss" in first.output else {}
         arguments = {**arguments, CACHE: prefix.cache, "use_cache": True, **routers}
-        return Request(prefix.cut(inputs), lambda window: select(prefix.put(first.states, window)), arguments)
+        return Request(
+            prefix.cut(inputs), lambda window: select(prefix.put(first.states, window)), arguments, any_size=True
+        )
 
 
 def _shared_prefix(backbone: Any, layout: Layout, wanted: Request, needed: Any) -> tuple[SharedPrefix | None, str]:

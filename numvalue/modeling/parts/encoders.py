@@ -14,6 +14,7 @@ from numvalue.devices import upload
 from numvalue.errors import NumValueError, explaining, suggest
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.numbers.digits import NumberDigits
+from numvalue.plugins import note_plugin
 
 ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
 _COUNTS = 16  # digit counts below this each have a feature of their own
@@ -38,6 +39,7 @@ class Registry(dict[str, type[nn.Module]]):
                 if getattr(cls, method, None) is getattr(nn.Module, method, None) or not issubclass(cls, nn.Module):
                     raise NumValueError(f"The {self.kind} {name!r} must be a torch.nn.Module with a {method} method.")
             self[name] = cls
+            note_plugin(self.kind, name, cls)
             return cls
 
         return add

@@ -21,7 +21,7 @@ from numvalue.modeling.backbone.inputs import BackboneInputs, History
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.place_attention.bias import GAIN, KEYWORD, Bias, check_implementation
 from numvalue.modeling.place_attention.digit_roles import E_MARK, OPENING, ROLES, DigitRoles, RoleReader
-from numvalue.modeling.workarounds import eager
+from numvalue.modeling.workarounds import eager, of_any_size
 
 Options = dict[str, Any]  # those of `PlaceOptions`
 #: A key's buckets: a word, part of an exponent, a digit far below or far above, and then each near d, upwards.
@@ -64,6 +64,9 @@ class PositionsAndBias(NamedTuple):
         offsets = torch.zeros(len(seen), heads, count, size, device=seen.device)
         offsets[..., _FAR_BELOW:_NEAR] = _HIDDEN
         offsets[:, local : local + global_, :, _FAR_BELOW:_NEAR] = -seen.clamp(min=1).log().mT[:, None]
+        if torch.is_grad_enabled():  # in training, each batch has other sizes
+            by_place, from_left = (of_any_size(each, 0, 2, 3) for each in (by_place, from_left))
+            offsets = of_any_size(offsets, 0, 2)
         return Bias((by_place, from_left), (local + global_, left), offsets, tables, apart)
 
 
