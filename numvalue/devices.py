@@ -46,14 +46,16 @@ def upload(values: Any, device: torch.device, dtype: Any = None) -> Tensor:
 def keep_loaded(part: nn.Module, *, recurse: bool = True) -> None:
     """Undo accelerate's offloading, under which a weight exists only during its own module's call."""
     for module in part.modules() if recurse else [part]:
-        hook: Any = getattr(module, "_hf_hook", None)
-        if getattr(hook, "offload", False):
+        attached: Any = getattr(module, "_hf_hook", None)
+        for hook in (each for each in getattr(attached, "hooks", [attached]) if getattr(each, "offload", False)):
             for name, weight in list(module.named_parameters(recurse=False)):
                 value = hook.weights_map[name].to(hook.execution_device)
                 setattr(module, name, nn.Parameter(value, weight.requires_grad))
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, (hook.weights_map[name] if buffer.is_meta else buffer).to(hook.execution_device))
             hook.offload = False
+            # accelerate 1.12 knows a tied weight by its address. On disk that is 0, as it is for any other.
+            (hook.tied_params_map or {}).pop(0, None)
 
 
 def keep_first_loaded(model: nn.Module) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -181,7 +182,9 @@ def loading(what: str, source: Source) -> Iterator[None]:
         raise NumValueError(f"Cannot load a {what} from {source}: {problem}.") from error
     except (OSError, ValueError, SafetensorError) as error:
         folder, cause = Path(source), " ".join(str(error).split())
-        if not folder.is_dir():
+        if isinstance(error, ValueError) and re.search(r"\b(offload|offload_folder|device_map)\b", cause):
+            problem = f"this device_map does not work, so change it or leave it out. transformers says: {cause}"
+        elif not folder.is_dir():
             problem = f"there is no such folder, and loading it from the hub failed. transformers says: {cause}"
         elif (folder / REGRESSOR_FILE).exists():
             problem = "it holds a table's models. Use numvalue predict, or NumValueRegressor.load"

@@ -60,7 +60,7 @@ from numvalue.modeling.parts.heads import RegisteredHead
 from numvalue.modeling.parts.projection import Projected, Projection
 from numvalue.modeling.place_attention import bias
 from numvalue.modeling.place_attention.attention import PlaceAttention
-from numvalue.modeling.workarounds import CACHE, around_backbone, eager, separate_decorators
+from numvalue.modeling.workarounds import CACHE, around_backbone, eager
 from numvalue.modeling.wrapper import Wrapper
 from numvalue.numerals import find_numbers, parse_numeral
 
@@ -101,7 +101,6 @@ class NumValueForCausalLM(CardMixin, Wrapper, NumValueGenerationMixin):
                 dtype = torch.promote_types(first.dtype, torch.float32) if own else None
                 self.add_module(name, make(config).to(first.device if name == "num_encoder" else last.device, dtype))
         self.register_buffer("spellings", torch.zeros(config.spelling_shape, dtype=torch.uint8, device=first.device))
-        separate_decorators(self.backbone)
         if config.place_attention:
             bias.connect(self.backbone)
         self._keep_in_fp32_modules = list(self.parts())  # which also keeps a quantiser off them

@@ -9,7 +9,7 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from numvalue.errors import NumValueError
-from numvalue.modeling.workarounds import CACHE
+from numvalue.modeling.workarounds import CACHE, separate_decorators
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -80,6 +80,7 @@ class Wrapper(PreTrainedModel):
     def __init__(self, config: WrapperConfig, backbone: PreTrainedModel | None = None) -> None:
         super().__init__(config)
         self.backbone = AutoModelForCausalLM.from_config(config.text_config) if backbone is None else backbone
+        separate_decorators(self.backbone)
 
     def initialize_weights(self) -> None:
         """Fill what `from_pretrained` did not find in the checkpoint: the backbone's non-persistent buffers."""

@@ -148,12 +148,14 @@ def test_mps_gets_no_float64(base_tokenizer, monkeypatch):
 
 
 @pytest.mark.parametrize("attach", [numvalue.attach, numvalue.attach_calculator, lambda *both: both])
-def test_a_model_that_is_all_on_disk_answers_as_before(make_backbone, base_tokenizer, tmp_path, attach):
+def test_a_model_whose_embeddings_are_on_disk_answers_as_before(make_backbone, base_tokenizer, tmp_path, attach):
     model, tokenizer = attach(make_backbone(tie_word_embeddings=True), base_tokenizer)
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
+    owners = {name.rpartition(".")[0] or name for name in model.state_dict()}
+    places = {name: "cpu" if name.endswith(("norm", "spellings", "token_texts")) else "disk" for name in owners}
 
-    loaded, _ = numvalue.load(tmp_path, device_map={"": "disk"}, offload_folder=tmp_path / "disk")
+    loaded, _ = numvalue.load(tmp_path, device_map=places, offload_folder=tmp_path / "disk")
 
     assert any(weight.is_meta for weight in loaded.parameters())
     asked = tokenizer, ["12 + 7 ="]
@@ -161,3 +163,5 @@ def test_a_model_that_is_all_on_disk_answers_as_before(make_backbone, base_token
     assert numvalue.score(loaded, *asked, [" 19"]) == pytest.approx(numvalue.score(model, *asked, [" 19"]))
     with pytest.raises(numvalue.NumValueError, match="cannot take output_loading_info"):
         numvalue.load(tmp_path, output_loading_info=True)
+    with pytest.raises(numvalue.NumValueError, match="this device_map does not work"):
+        numvalue.load(tmp_path, device_map="everywhere")
