@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from transformers.models.auto import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
+from numvalue.devices import keep_first_loaded
 from numvalue.errors import NumValueError, explaining
 from numvalue.migrations import OLD_PLACES_KEYS, is_old_places, upgraded_config
 from numvalue.modeling.model import NumValueForCausalLM
@@ -79,8 +81,17 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
+def refuse_loading_info(options: Mapping[str, Any]) -> None:
+    if options.get("output_loading_info"):
+        raise NumValueError(
+            "numvalue returns a model and its tokenizer, and so cannot take output_loading_info. Leave it out: "
+            "transformers logs missing and unexpected weights anyway, and from_pretrained takes that option."
+        )
+
+
 def load_model(source: Source, **options: Any) -> PreTrainedModel:
     source = shipped(source)
+    refuse_loading_info(options)
     with loading("model", source):
         config_file = find_file(source, CONFIG_NAME, **options)
         if path := find_file(source, GENERATION_CONFIG_NAME, **options):  # transformers would pass over a damaged one
@@ -98,6 +109,7 @@ def load_model(source: Source, **options: Any) -> PreTrainedModel:
         )
     if old:
         model._weight_conversions = None  # or else save_pretrained would bring the old keys back
+    keep_first_loaded(model)
     origin(model).subfolder = options.get("subfolder") or None
     if not Path(source).is_dir():  # the hub's cache names each folder after its commit
         commits = [each.name for each in config_file.parents if each.parent.name == "snapshots"] if config_file else []
@@ -170,7 +182,9 @@ def loading(what: str, source: Source) -> Iterator[None]:
         raise NumValueError(f"Cannot load a {what} from {source}: {problem}.") from error
     except (OSError, ValueError, SafetensorError) as error:
         folder, cause = Path(source), " ".join(str(error).split())
-        if not folder.is_dir():
+        if isinstance(error, ValueError) and re.search(r"\b(offload|offload_folder|device_map)\b", cause):
+            problem = f"this device_map does not work, so change it or leave it out. transformers says: {cause}"
+        elif not folder.is_dir():
             problem = f"there is no such folder, and loading it from the hub failed. transformers says: {cause}"
         elif (folder / REGRESSOR_FILE).exists():
             problem = "it holds a table's models. Use numvalue predict, or NumValueRegressor.load"
