@@ -21,7 +21,7 @@ from timing import describe, least_seconds, prepare
 
 import numvalue
 from numvalue.calculator.head import Choice
-from numvalue.calculator.made_up import number
+from numvalue.calculator.made_up import lines, number
 from numvalue.calculator.programs import FIXED, PROGRAMS
 from numvalue.data.example import Example, as_chat
 from numvalue.eval.answers import final_answer
@@ -72,6 +72,10 @@ def accuracy(model, tokenizer, items):
     budgets = [-(-(96 + 2 * len(re.findall("[0-9,]", prompt))) // 32) * 32 for _, prompt, _ in items]
     written = replies(model, tokenizer, [prompt for _, prompt, _ in items], budgets)
     right = [is_right(reply, true) for reply, (*_, true) in zip(written, items, strict=True)]
+    return summary(items, right) | {"unfinished": sum(not each.finished for each in written)}
+
+
+def summary(items, right):
     groups = {
         name: [each for each, item in zip(right, items, strict=True) if name in item[0]]
         for names, *_ in items
@@ -80,13 +84,29 @@ def accuracy(model, tokenizer, items):
     return {
         "right": sum(right) / len(right),
         "items": len(right),
-        "unfinished": sum(not each.finished for each in written),
         "by_group": {name: round(sum(own) / len(own), 3) for name, own in sorted(groups.items())},
         "each": "".join(str(int(each)) for each in right),
     }
 
 
+def is_trained(pattern):
+    """Whether training can have this wording, but for its case and its last mark. Plain ones coincide."""
+
+    def plain(text):
+        return text.lower().rstrip("?.")
+
+    signs = [f"{gap}{sign}{gap}" for sign in "+-*×x/÷" for gap in ("", " ")]
+    signs += [f" {word} " for word in ("plus", "minus", "times", "multiplied by", "divided by", "over")]
+    known = [each.replace("{}", f"{{a}}{sign}{{b}}") for each in lines("askings") for sign in signs]
+    return plain(pattern) in map(plain, known + [each.partition(" | ")[2] for each in lines("wordings")])
+
+
 def wordings(model, tokenizer, options):
+    items = [each for each in wording_items() if "also in training" not in each[0]]
+    return accuracy(model, tokenizer, items[: options.items])
+
+
+def wording_items():
     rng, items = Random(0), []
     for line in (PROMPTS / "wordings.txt").read_text(encoding="utf-8").splitlines():
         style, expression, pattern = line.split(" | ", 2)
@@ -101,8 +121,25 @@ def wordings(model, tokenizer, options):
             )
         prompt = pattern.replace("\\n", "\n").replace("{a}", texts[0]).replace("{b}", texts[1])
         size = f"{(most - 1) // 10 * 10 + 1}-{(most - 1) // 10 * 10 + 10} digits"
-        items.append(((style, expression, size), prompt, OPERATIONS[expression[2]](*map(value, texts))))
-    return accuracy(model, tokenizer, Random(1).sample(items, min(options.items or len(items), len(items))))
+        groups = ["also in training"] if is_trained(pattern.replace("\\n", "\n")) else [style, expression, size]
+        items.append((groups, prompt, OPERATIONS[expression[2]](*map(value, texts))))
+    return Random(1).sample(items, len(items))
+
+
+def expressions(model, tokenizer, options):
+    """Written expressions of three small numbers, with the brackets first, last, or left out."""
+    rng, items = Random(0), []
+    for at in range(options.items or 48):
+        (a, b, c), (first, second) = rng.sample(range(2, 1000), 3), rng.choices("+-*/", k=2)
+        one, other = OPERATIONS[first], OPERATIONS[second]
+        tighter = second in "*/" and first in "+-"
+        group = ("brackets first", "brackets last", "no brackets")[at % 3]
+        text = ("({} {} {}) {} {}", "{} {} ({} {} {})", "{} {} {} {} {}")[at % 3].format(a, first, b, second, c)
+        last = at % 3 == 1 or (at % 3 == 2 and tighter)
+        true = one(a, other(Fraction(b), c)) if last else other(one(Fraction(a), b), c)
+        wording = rng.choice(["Can you tell me the value of {}?", "I have to figure out {} for work.", "Result of {}:"])
+        items.append(((group,), wording.format(text), true))
+    return accuracy(model, tokenizer, items)
 
 
 def svamp(model, tokenizer, options, large=False):
@@ -194,7 +231,9 @@ def speed(model, tokenizer, options):
 
 
 def main():
-    measures = {each.__name__: each for each in (wordings, svamp, svamp_large, gsm8k, wikitext, no_sums, speed)}
+    measures = {
+        each.__name__: each for each in (wordings, expressions, svamp, svamp_large, gsm8k, wikitext, no_sums, speed)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run")
     parser.add_argument("--data", type=Path, required=True)

@@ -8,7 +8,6 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from numvalue.calculator.configuration import CalculatorConfig
 from numvalue.calculator.model import CalculatorForCausalLM
-from numvalue.calculator.storage import backbone_tokenizer
 from numvalue.devices import keep_first_loaded, keep_loaded
 from numvalue.errors import NumValueError
 from numvalue.lora.restore import load_adapter
@@ -18,6 +17,7 @@ from numvalue.modeling.options import refuse_fixed, refuse_mistyped
 from numvalue.numerals import NUM_TOKEN
 from numvalue.pretrained import (
     Source,
+    backbone_tokenizer,
     find_file,
     load_model,
     load_tokenizer,

@@ -81,6 +81,12 @@ def hub_options(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name in _HUB_OPTIONS if name in options}
 
 
+def backbone_tokenizer(backbone: PreTrainedModel, options: dict[str, Any]) -> Any:
+    """From the same place as a backbone that `load_model` gave."""
+    place = {"revision": origin(backbone).revision, "subfolder": origin(backbone).subfolder or ""}
+    return load_tokenizer(backbone.name_or_path, **{**options, **place})
+
+
 def refuse_loading_info(options: Mapping[str, Any]) -> None:
     if options.get("output_loading_info"):
         raise NumValueError(

@@ -10,7 +10,7 @@ import numvalue
 ROOT = Path(numvalue.__file__).parent
 #: A file imports only from its own room and from those before it.
 ROOMS = """
-    errors console devices folders numerals memorisation processes losses tokenization data modeling baselines
+    errors console devices folders numerals plugins memorisation processes losses tokenization data modeling baselines
     migrations pretrained attach lora calculator loading inference eval training tabular inspection studies shipping
     integrations __init__ cli __main__
 """.split()  # noqa: SIM905
@@ -89,7 +89,7 @@ def test_the_losses_need_nothing_else_of_ours():
     graph = import_graph(ROOT)
 
     rooms = {other.split(".")[1] for file in graph if file.startswith("numvalue.losses.") for other in graph[file]}
-    assert rooms == {"losses", "errors", "devices"}
+    assert rooms == {"losses", "errors", "devices", "plugins"}
 
 
 def test_the_reference_page_lists_every_public_name():

@@ -23,6 +23,7 @@ from numvalue.losses.targets import Targets
 from numvalue.modeling import guards
 from numvalue.modeling.backbone.inputs import BackboneInputs
 from numvalue.modeling.backbone.run import Request, Select, keeping, run_backbone
+from numvalue.modeling.generation import EXACT_MODES
 from numvalue.modeling.workarounds import CACHE, around_backbone, eager
 from numvalue.modeling.wrapper import Wrapper
 
@@ -32,7 +33,6 @@ _OWN_LOSS = (
 )
 _IDS_ONLY = "A calculator reads its numbers from token ids. Pass input_ids, not inputs_embeds."
 _CANNOT = "A calculator follows each row token by token, and cannot use {}. Use greedy search, sampling or beams."
-_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
 @dataclass
@@ -158,8 +158,8 @@ class CalculatorForCausalLM(StorageMixin, Wrapper, GenerationMixin):
         kwargs |= {} if self._takes_cache else {"use_cache": False}
         config, _ = self._prepare_generation_config(generation_config, **kwargs)
         mode = config.get_generation_mode(kwargs.get("assistant_model")).value
-        if mode not in _MODES or config.cache_implementation == "paged":
-            raise NumValueError(_CANNOT.format("continuous batching" if mode in _MODES else mode))
+        if mode not in EXACT_MODES or config.cache_implementation == "paged":
+            raise NumValueError(_CANNOT.format("continuous batching" if mode in EXACT_MODES else mode))
         return super().generate(inputs, generation_config, *args, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:

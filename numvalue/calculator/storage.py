@@ -20,10 +20,10 @@ from numvalue.lora.config import import_peft, lora_config
 from numvalue.lora.record import Record
 from numvalue.pretrained import (
     Source,
+    backbone_tokenizer,
     find_file,
     hub_options,
     load_model,
-    load_tokenizer,
     note_weights,
     origin,
     sample_weights,
@@ -129,11 +129,6 @@ class StorageMixin:
         self._keys_to_ignore_on_save = {
             f"backbone.{name}" for name in self.backbone.state_dict() if ".lora_" not in name
         }
-
-
-def backbone_tokenizer(backbone: PreTrainedModel, options: dict[str, Any]) -> Any:
-    place = {"revision": origin(backbone).revision, "subfolder": origin(backbone).subfolder or ""}
-    return load_tokenizer(backbone.name_or_path, **{**options, **place})
 
 
 def _open_backbone(source: Source, record: Record, given: Any, options: dict[str, Any]) -> PreTrainedModel:

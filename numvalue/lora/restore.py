@@ -21,7 +21,7 @@ from numvalue.lora.record import RECORD_FILE, START_FILE, Record, Recorder
 from numvalue.modeling.configuration import NumValueConfig
 from numvalue.modeling.model import NumValueForCausalLM
 from numvalue.modeling.numbers.digits import spelling_table
-from numvalue.pretrained import Source, find_file, load_tokenizer, origin
+from numvalue.pretrained import Source, backbone_tokenizer, find_file, load_tokenizer, origin
 from numvalue.tokenization.spelling import reader_spellings
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, 
     elif record.attached:
         raise NumValueError(f"{source} has lost its tokenizer. Save there the one that attach returned.")
     else:
-        tokenizer = load_tokenizer(model.name_or_path, **others, **_place_of(model))
+        tokenizer = backbone_tokenizer(model, others)
     if record.attached:
         attach(model, tokenizer, num_token=record.adds_num)  # for the new row. The adapter keeps its own config
         table = spelling_table(reader_spellings(tokenizer.backend_tokenizer, record.attached["grammar_version"]))
@@ -69,10 +69,6 @@ def load_adapter(source: Any, config_file: Path, given: Any, options: dict[str, 
         model.generation_config = GenerationConfig.from_dict(record.generation_config)
     origin(model).tokenizer = tokenizer
     return _with_adapter(model, config_file.parent, record if path else None), tokenizer
-
-
-def _place_of(model: PreTrainedModel) -> dict[str, Any]:
-    return {"revision": origin(model).revision, "subfolder": origin(model).subfolder or ""}
 
 
 def _load_backbone(

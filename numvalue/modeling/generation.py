@@ -26,7 +26,7 @@ from numvalue.modeling.parts.projection import Projected
 from numvalue.modeling.workarounds import CACHE, around_backbone, eager
 
 _STATE, _EARLIER = "numvalue_state", "numvalue_earlier_state"
-_EXACT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+EXACT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
 
 class DecodingState(NamedTuple):
@@ -105,7 +105,7 @@ def select_rows(cache: Any, rows: Tensor) -> Any:
 def _refuse_inexact(config: GenerationConfig, arguments: dict[str, Any]) -> None:
     mode = config.get_generation_mode(arguments.get("assistant_model"))
     inexact = {
-        mode.value: (mode.value not in _EXACT_MODES, "it does not feed one chosen token at a time"),
+        mode.value: (mode.value not in EXACT_MODES, "it does not feed one chosen token at a time"),
         "custom_generate": (arguments.get("custom_generate") is not None, "it may not follow the given/emitted rule"),
         "inputs_embeds": (arguments.get("inputs_embeds") is not None, "values are read from token ids"),
         "prefill_chunk_size": (config.prefill_chunk_size is not None, "a chunk may end inside a number"),

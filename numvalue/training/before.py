@@ -14,6 +14,7 @@ from numvalue.errors import NumValueError
 from numvalue.eval.report import without_predictions
 from numvalue.inference.documents import start_token
 from numvalue.inference.rows import context_length, evaluating
+from numvalue.modeling.configuration import NumValueConfig
 from numvalue.pretrained import load_model, load_tokenizer
 from numvalue.training.models import model_options
 from numvalue.training.run_trainer import Job
@@ -58,6 +59,7 @@ def _bits_per_byte(model: Any, tokenizer: Any, paragraphs: list[str]) -> float:
             ids = torch.tensor([start_token(tokenizer), *tokenizer.encode(text, add_special_tokens=False)])
             for start in range(0, len(ids) - 1, size - 1):
                 piece = ids[start : start + size].to(model.device)
-                logits = model(input_ids=piece[None], use_cache=False).logits[0, :-1]
+                own = {"given_mask": torch.zeros_like(piece[None])} if isinstance(model.config, NumValueConfig) else {}
+                logits = model(input_ids=piece[None], use_cache=False, **own).logits[0, :-1]
                 nats += float(F.cross_entropy(logits.float(), piece[1:], reduction="sum"))
     return nats / len("".join(paragraphs).encode()) / math.log(2)

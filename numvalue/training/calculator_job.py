@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
-from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
@@ -76,7 +75,7 @@ class CalculatorJob(PromptJob):
                 "A calculator's run takes no data.dataset. Save a sample of it, and name it in data.file."
             )
         if trains_on_text(recipe):
-            passages = Corpus(Path(str(data.file)), data.text_column or TEXT).passages()
+            passages = Corpus(data.file or (), data.text_column or TEXT).passages()
             self._passages = [each.text for pool in pools(passages, 1 << 20) for each in pool]
             if not self._passages:
                 raise NumValueError(f"{data.file} has no text. Add some.")

@@ -78,7 +78,6 @@ class PromptJob(Job):
         results = self.measure(model, tokenizer, batch_size) | {"seen_in_training": splits.seen}
         if self._longer and (items := splits.longer()):
             results["longer"] = score_longer(model, tokenizer, items, batch_size)
-        processes.on_main(lambda: report.save(results, folder))
         processes.on_main(lambda: record.write_plot(folder, results, splits.trained_lengths))
         return results
 
