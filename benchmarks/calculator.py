@@ -230,10 +230,11 @@ def speed(model, tokenizer, options):
     return {"ratios": ratios, "machine": describe()}
 
 
+MEASURES = (wordings, expressions, svamp, svamp_large, gsm8k, wikitext, no_sums, speed)
+
+
 def main():
-    measures = {
-        each.__name__: each for each in (wordings, expressions, svamp, svamp_large, gsm8k, wikitext, no_sums, speed)
-    }
+    measures = {each.__name__: each for each in MEASURES}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run")
     parser.add_argument("--data", type=Path, required=True)

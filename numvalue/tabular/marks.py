@@ -60,11 +60,15 @@ class Marks:
 
 def with_points(table: pd.DataFrame, mark: Mark) -> pd.DataFrame:
     """With decimal commas, `1.234,5 kg` gives `1234.5 kg`."""
-    if mark == "comma":
-        table = table.copy()
-        for name in (name for name, cells in table.items() if cells.dtype.kind in "OU" and cells.dtype != "category"):
-            table[name] = pd.Series(list(map(_with_point, table[name])), table.index, object)
-    return table
+    if mark == "point":
+        return table
+    return pd.concat([column_with_points(cells, mark) for _, cells in table.items()], axis=1)
+
+
+def column_with_points(cells: pd.Series, mark: Mark) -> pd.Series:
+    if mark == "point" or cells.dtype.kind not in "OU" or cells.dtype == "category":
+        return cells
+    return pd.Series(list(map(_with_point, cells)), cells.index, object, cells.name)
 
 
 def _with_point(cell: Any) -> Any:

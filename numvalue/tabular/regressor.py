@@ -12,7 +12,7 @@ from numvalue.tabular import storage
 from numvalue.tabular.columns import Oddities
 from numvalue.tabular.ensemble import Ensemble
 from numvalue.tabular.facts import Facts, Settings
-from numvalue.tabular.marks import Marks, with_points
+from numvalue.tabular.marks import Marks, column_with_points, with_points
 from numvalue.tabular.networks import Prediction
 from numvalue.tabular.target import target_values
 from numvalue.tabular.totals import are_totals
@@ -70,7 +70,7 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
         table, named = _table(X)
         check_consistent_length(table, target := _target(y))
         mark = Marks(table, target.to_frame()).decided()
-        table, target = with_points(table, mark), with_points(target.to_frame(), mark).iloc[:, 0].rename(target.name)
+        table, target = with_points(table, mark), column_with_points(target, mark)
         kept = ~are_totals(table, target)
         ensemble = Ensemble.fit(table[kept], target[kept], settings, progress=self.verbose)
         ensemble.facts.named, ensemble.facts.decimal = named, mark
@@ -87,8 +87,8 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², for any targets that `fit` takes."""
-        cells = _target(y).to_frame()
-        values = target_values(with_points(cells, Marks(cells).decided(self._facts.decimal)).iloc[:, 0])
+        cells = _target(y)
+        values = target_values(column_with_points(cells, Marks(cells.to_frame()).decided(self._facts.decimal)))
         return float(super().score(X, values, sample_weight))
 
     def save(self, folder: str | os.PathLike[str]) -> None:

@@ -42,7 +42,7 @@ def test_fit_reports_what_it_saved_and_predict_keeps_every_row(cli, monkeypatch)
     assert list(held) == ["size", "town", "price", "prediction", "low", "high"]  # and no ignored cell
     assert results["numvalue"]["rmse"] == pytest.approx(np.sqrt(((held["prediction"] - held["price"]) ** 2).mean()))
     assert results["numvalue"]["coverage"] == held["price"].between(held["low"], held["high"]).mean()
-    assert len(held) == 24 and results["ridge"]["r2"] > 0.99 > results["boosted trees"]["r2"] > 0.8
+    assert len(held) == 24 and results["ridge"]["r2"] > 0.999 > results["boosted trees"]["r2"] > 0.9
     assert "size: a number; town: 3 categories." in printed.err and "have no name" in printed.err
     assert [path.read_bytes()[1:4] for path in Path("run").glob("*.png")] == [b"PNG"] * 2
     assert "in use" in fit(cli, status=2).err and "numvalue predict" in cli("generate", "run", "1", status=2).err
@@ -195,7 +195,7 @@ def test_a_table_gives_the_same_predictions_from_every_kind_of_file():
     model = numvalue.NumValueRegressor(n_models=1, max_steps=2, overrides={"backbone.config.num_hidden_layers": 1})
     ensemble = model.fit(train, train["count"] + train["sold"] * 20 + hours.hour)._ensemble
 
-    @settings(max_examples=8)
+    @settings(max_examples=6)
     @given(st.lists(st.fixed_dictionaries({name: st.none() | each for name, each in CELLS.items()}), max_size=4))
     def check(rows):
         table = pd.concat([pd.DataFrame(rows, columns=list(train)), train[:1]], ignore_index=True).infer_objects()

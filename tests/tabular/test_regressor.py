@@ -199,5 +199,8 @@ def test_bad_input_is_named(target, options, message):
 
 
 @parametrize_with_checks([small(1)])
-def test_scikit_learns_checks(estimator, check):
+def test_scikit_learns_checks(estimator, check, monkeypatch):
+    monkeypatch.setattr("numvalue.tabular.classic._MOST_ROUNDS", 3)
+    monkeypatch.setattr("numvalue.tabular.classic._PENALTIES", [0.1])
+
     check(estimator)
