@@ -10,18 +10,16 @@ from numvalue.calculator.model import CalculatorForCausalLM
 from numvalue.folders import claimed, filling, unused
 from numvalue.loading import load
 from numvalue.lora.record import RECORD_FILE, Record
-from numvalue.modeling.card import add_usage
-from numvalue.modeling.configuration import NumValueConfig
-from numvalue.pretrained import MODEL_MARKS, find_file, load_config
-from numvalue.shipping import for_vllm
+from numvalue.pretrained import MODEL_MARKS, find_file, load_config, shipped
+from numvalue.shipping import card, for_vllm
 
 logger = logging.getLogger(__name__)
 
 
-def export(source: str, out: Path, *, vllm: bool) -> None:
+def export(source: str, out: Path, *, vllm: bool, dtype: str | None = None) -> None:
     """Nothing of the training goes along: no log, no data and no pickle. The config is written last."""
     unused(out)
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"dtype": dtype} if dtype else {}
     if adapter := find_file(source, ADAPTER_CONFIG_NAME):
         options["quantization_config"] = None  # merged into quantised weights, most of an adapter is rounded away
     elif vllm:
@@ -41,5 +39,4 @@ def export(source: str, out: Path, *, vllm: bool) -> None:
             for_vllm.save(model, tokenizer, draft)
         else:
             model.save_pretrained(draft)
-        if isinstance(model.config, NumValueConfig) and not vllm:
-            add_usage(draft, adapter=False, options=vars(model.config))
+        card.carry_over(shipped(source), draft, model.config, merged=bool(adapter), vllm=vllm)

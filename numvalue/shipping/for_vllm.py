@@ -16,32 +16,34 @@ from numvalue.baselines.table import refuse_rival
 from numvalue.calculator.configuration import CalculatorConfig
 from numvalue.errors import NumValueError
 from numvalue.inference.complete import chat_end_tokens
-from numvalue.modeling.card import CARD_FILE
-from numvalue.modeling.configuration import INSTALL_COMMAND, NumValueConfig
+from numvalue.modeling.configuration import NumValueConfig
 from numvalue.pretrained import EXPORT_KEY
 
 FORMAT_VERSION = 1
 PARTS_FOLDER, PARTS_FILE = "numvalue", "prompt.safetensors"  # in a subfolder, or vLLM would read it as weights
-_ALWAYS_TIED = ("gemma2", "gemma3n", "cohere")  # families for which vLLM 0.32 reads no output layer
-_CARD = f"""# A causal language model with value-aware numbers, for vLLM
-
-Send each prompt as embeddings. Sent as text it gets an answer too, but a worse one: its numbers then have no values.
-Making the embeddings needs numvalue, which is not on PyPI. Install it from its repository: `{INSTALL_COMMAND}`.
-
-```python
-from numvalue.integrations.vllm import PromptEmbedder
-from vllm import LLM
-
-outputs = LLM("FOLDER", enable_prompt_embeds=True).generate(PromptEmbedder("FOLDER").for_llm(["12.5 + 7 ="]))
-```
-"""
+# These three are read from the source of vLLM 0.32.
+_ALWAYS_TIED = ("gemma2", "gemma3n", "cohere", "lfm2", "zamba2")  # families whose output layer it does not read
+_PER_LAYER = ("hidden_size_per_layer_input", "ple_layer_ids")  # options for further embeddings, looked up by token id
+_UNSCALED = ("hrm_text",)  # families whose embeddings it scales only if it has looked them up itself
+_ROUNDING = 0.02  # of a vector's length, with room for bfloat16
 
 
 def check(config: PreTrainedConfig) -> None:
     refuse_rival(config, "run in vLLM")
     if isinstance(config, CalculatorConfig):
         raise NumValueError("vLLM cannot run a calculator head, which acts while the model writes. Use numvalue serve.")
-    if not isinstance(config, NumValueConfig) or not config.num_token:
+    if not isinstance(config, NumValueConfig):
+        return
+    backbone = config.get_text_config()
+    kind = backbone.model_type
+    if option := next((name for name in _PER_LAYER if getattr(backbone, name, None)), None):
+        raise NumValueError(
+            f"This {kind} has per-layer embeddings ({option}), which vLLM cannot look up for a prompt that comes as "
+            "embeddings. Use numvalue serve."
+        )
+    if kind.startswith(_UNSCALED):
+        raise NumValueError(f"vLLM does not scale the prompt embeddings of a {kind}, as it must. Use numvalue serve.")
+    if not config.num_token:
         return
     needs = {"projection=True": config.projection, "emitted_places": config.emitted_places}
     needs["place_attention"] = config.place_attention
@@ -51,7 +53,7 @@ def check(config: PreTrainedConfig) -> None:
             "vectors only in the prompt. Use numvalue serve, or train with projection=False and neither "
             "emitted_places nor place_attention."
         )
-    if (kind := config.get_text_config().model_type).startswith(_ALWAYS_TIED):
+    if kind.startswith(_ALWAYS_TIED):
         raise NumValueError(
             f"vLLM ties the output layer of a {kind} to its embeddings, but <num> needs another row in each. "
             "Use numvalue serve."
@@ -80,10 +82,15 @@ def save(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
         _untie(backbone)
         scale = table.float().norm() / embedding.weight.float().norm()
         embedding.weight[config.num_token_id] = tensors["emitted"][0] / scale
+        looked_up = embedding(torch.tensor([config.num_token_id], device=table.device)).float()
+        if (looked_up - tensors["emitted"]).norm() > _ROUNDING * tensors["emitted"].norm():
+            raise NumValueError(
+                f"A {backbone.config.model_type} changes each embedding that it looks up, so no row of its table "
+                "gives the vector of <num>, as vLLM needs. Use numvalue serve."
+            )
     backbone.generation_config = model.generation_config
     setattr(backbone.config, EXPORT_KEY, {"format_version": FORMAT_VERSION, "for": "vllm"})
     backbone.save_pretrained(folder)
-    (folder / CARD_FILE).write_text(_CARD, encoding="utf-8")
 
 
 def _untie(backbone: PreTrainedModel) -> None:
