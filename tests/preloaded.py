@@ -6,7 +6,7 @@ from importlib import import_module
 
 gc.disable()
 for name in (
-    "numvalue.cli",
+    "numvalue.cli.examples",
     "numvalue.training.run",
     "transformers.models.llama.modeling_llama",
     "peft.tuners.lora.bnb",

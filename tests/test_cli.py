@@ -1,7 +1,12 @@
 import json
+import os
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import numvalue
 from numvalue.cli import main
@@ -106,14 +111,40 @@ def test_a_mistake_ends_in_one_message_and_changes_nothing(cli, tmp_path, argume
 
 def test_only_the_command_itself_tunes_its_process(cli, monkeypatch):
     tuned = []
-    monkeypatch.setattr("numvalue.cli.tune_process", lambda: tuned.append(True))
-    monkeypatch.setattr("sys.argv", ["numvalue", "--help"])
+    monkeypatch.setattr("numvalue.cli.tuning.tune_process", lambda: tuned.append(True))
+    monkeypatch.setattr("sys.argv", ["numvalue", "data", "nupa", "--out", "items.txt"])
 
-    cli("--help")
+    cli(*sys.argv[1:], status=2)
     assert not tuned
     with pytest.raises(SystemExit):
         main()
     assert tuned
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        (["-m", "numvalue", "--version"], f"numvalue {numvalue.__version__}\n"),
+        ([Path(sys.executable).with_name("numvalue"), "train", "--plugin", "torch", "--help"], "--max-steps"),
+    ],
+)
+def test_help_and_version_import_no_torch(command, shown):
+    environment = {**os.environ, "NO_COLOR": "1", "TERM": "dumb"}
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *command], env=environment, capture_output=True, text=True, check=True
+    )
+
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert shown in done.stdout and "typer" in imported
+    assert not imported & {"torch", "transformers", "numpy", "pandas"}
+
+
+def test_a_choice_or_none_can_be_an_option_in_the_lowest_declared_typer(cli):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    (typer,) = (each for each in map(Requirement, project["dependencies"]) if each.name == "typer")
+
+    assert "0.19.0" not in typer.specifier  # it fails on `Literal[...] | None`, and those before it on any Literal
+    assert "bfloat16" in cli("export", "run", "--out", "out", "--dtype", "int8", status=2).err
 
 
 def test_word_problems_get_a_table_of_their_own_a_limit_and_a_budget(cli):
@@ -145,3 +176,9 @@ def test_raw_text_and_prompts_are_not_mixed_up(cli, arguments, message):
     Path("a.txt").write_text("It is 7.")
 
     assert message in cli("eval", "run", *arguments, status=2).err
+
+
+def test_raw_text_gets_the_warning_about_commas(cli):
+    Path("a.txt").write_text("The mean of [640,128,512] is high.")
+
+    assert "Warning: a.txt: '640,128,512' is read as" in cli("eval", ".", "--perplexity", "a.txt", status=2).err

@@ -26,7 +26,7 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Train methods × seeds, skip finished runs, and write a table and plots."""
-    from numvalue.studies import page, results, run, study  # the other commands need no matplotlib
+    from numvalue.studies import page, results, run, study
     from numvalue.training.interrupts import Interrupted
 
     one_process("compare")

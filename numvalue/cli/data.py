@@ -7,14 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from numvalue.cli.shared import Plugins, one_process
+from numvalue.cli.start import Command
 from numvalue.console import stderr
-from numvalue.data import Example, nupa
-from numvalue.data.nupa.generator import cells
 
 app = typer.Typer(help="Write benchmark data.", no_args_is_help=True)
 
 
-@app.command("nupa")
+@app.command("nupa", cls=Command)
 def command(
     out: Annotated[Path, typer.Option(metavar="FILE", help="A new .json (official layout) or .jsonl file.")],
     tasks: Annotated[str, typer.Option(help="'base' (41), 'all' (53), or operations and names with commas.")] = "base",
@@ -27,6 +26,9 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Write NUPA items."""
+    from numvalue.data import Example, nupa
+    from numvalue.data.nupa.generator import cells
+
     one_process("data")
     choices: dict[str, Any] = {"split": split, "sig": sig}  # checked by cells
     drawn = cells(tasks, min_length, max_length, per_length, seed=seed, **choices)

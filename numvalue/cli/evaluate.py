@@ -1,22 +1,19 @@
 """`numvalue eval`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import numvalue
-from numvalue import processes
-from numvalue.cli.examples import load_with_examples
 from numvalue.cli.shared import AsJson, Plugins, Source, load, print_results
 from numvalue.cli.tables import print_scores
 from numvalue.console import stderr
-from numvalue.data.corpus import TEXT, Corpus, files_of, first_documents, pools, survey
 from numvalue.errors import NumValueError
-from numvalue.eval import report, text
-from numvalue.eval.text import TEXT_FILE
 from numvalue.folders import claimed, new_folder, unused
-from numvalue.pretrained import REGRESSOR_FILE
+
+if TYPE_CHECKING:
+    from numvalue.data.corpus import Corpus
 
 _POOL = 1 << 20  # characters in memory at once
 _DATA = "JSON Lines, CSV, Parquet or official NUPA. By default the run's own test set."
@@ -56,6 +53,12 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Score any causal LM by generating, and save every prediction. Or score a text by its likelihood."""
+    from numvalue import processes
+    from numvalue.cli.examples import load_with_examples
+    from numvalue.data.corpus import TEXT, Corpus
+    from numvalue.eval.text import TEXT_FILE
+    from numvalue.pretrained import REGRESSOR_FILE
+
     chosen: dict[str, Any] = {"tasks": tasks, "min_length": min_length, "max_length": max_length}
     chosen |= {"per_length": per_length, "max_new_tokens": max_new_tokens}
     for_prompts = any((*chosen.values(), prompt_column, completion_column, chat))
@@ -95,14 +98,20 @@ def command(
 
 
 def _score_text(
-    run: str, corpus: Corpus, limit: int | None, window: int | None, batch_size: int, out: Path | None, as_json: bool
+    run: str, corpus: "Corpus", limit: int | None, window: int | None, batch_size: int, out: Path | None, as_json: bool
 ) -> None:
+    from numvalue import processes
+    from numvalue.data.commas import warn_of_series
+    from numvalue.data.corpus import files_of, first_documents, pools, survey
+    from numvalue.eval import report, text
+
     with processes.together():
         if out:
             unused(out)
         files_of(Path(str(corpus)), quiet=False)
         if not survey(first_documents(corpus.passages(), limit), 1).characters:  # a bad file is refused before the load
             raise NumValueError(f"{corpus} has no text. Name a file that has some.")
+        warn_of_series((str(corpus), each.text) for each in first_documents(corpus.passages(), limit))
         window = window or text.trained_window(Path(run))
         model, tokenizer = load(run)
     groups = ([each.text for each in pool] for pool in pools(first_documents(corpus.passages(), limit), _POOL))

@@ -5,18 +5,16 @@ from itertools import pairwise, takewhile
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 import numvalue
-from numvalue.calculator.configuration import CalculatorConfig
 from numvalue.cli.shared import Plugins, Source, load, one_process
+from numvalue.cli.start import Command
 from numvalue.errors import NumValueError, shorten
-from numvalue.pretrained import load_config
 
 _BUDGET = "The most tokens to write. By default a calculator gets more, by the prompt's length."
 
 
-class Command(TyperCommand):
+class PromptCommand(Command):
     """Explains a prompt that starts with a minus, which the parser takes for an unknown option."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -41,6 +39,9 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Print what a model writes after a prompt."""
+    from numvalue.calculator.configuration import CalculatorConfig
+    from numvalue.pretrained import load_config
+
     one_process("generate")
     model, tokenizer = load(run, calculator=calculator)
     config = model.config if calculator else load_config(run)

@@ -5,10 +5,8 @@ from typing import Annotated
 
 import typer
 
-from numvalue.cli.examples import load_with_examples
 from numvalue.cli.shared import Plugins, Source, one_process
 from numvalue.console import stderr
-from numvalue.eval.selection import select
 from numvalue.folders import claimed, unused
 
 
@@ -24,7 +22,9 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Draw what a model has learned about numbers. A plain model gets the pictures that apply to it."""
-    from numvalue.inspection import measures, pictures  # the other commands need no matplotlib
+    from numvalue.cli.examples import load_with_examples
+    from numvalue.eval.selection import select
+    from numvalue.inspection import measures, pictures
 
     one_process("inspect")
     unused(out)

@@ -1,16 +1,13 @@
 """`numvalue export` and `numvalue serve`."""
 
 from enum import StrEnum
-from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-import transformers
 import typer
 
-from numvalue.cli.shared import Plugins, Source, import_plugins, one_process
+from numvalue.cli.shared import Plugins, Source, load, one_process
 from numvalue.console import stderr
-from numvalue.shipping import export as exporting
 
 
 class Engine(StrEnum):
@@ -21,11 +18,17 @@ def export(
     run: Source,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the checkpoint.")],
     engine: Annotated[Engine | None, typer.Option("--for", help="Write what this engine needs.")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16"] | None,
+        typer.Option(help="For the backbone's weights. By default as they are stored."),
+    ] = None,
     plugins: Plugins = None,
 ) -> None:
     """Save a checkpoint that stands alone, with any adapter merged into its backbone."""
+    from numvalue.shipping.export import export
+
     one_process("export")
-    exporting.export(run, out, vllm=engine is not None)
+    export(run, out, vllm=engine is not None, dtype=dtype)
     stderr.print(f"Saved in {out}")
 
 
@@ -36,12 +39,9 @@ def serve(
     plugins: Plugins = None,
 ) -> None:
     """Start an OpenAI-compatible endpoint. The model's name there is RUN, as you typed it."""
-    from numvalue.shipping import server  # it needs an extra
+    from numvalue.shipping import server
 
     one_process("serve")
-    server.serve(run, host, port, partial(_prepare, plugins))
-
-
-def _prepare(plugins: list[str] | None) -> None:
-    transformers.logging.disable_progress_bar()
-    import_plugins(plugins)
+    server.check_address(host, port)
+    stderr.print(f"Loading {run}")
+    server.serve(*load(run), run, host, port)

@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 import numvalue
-from numvalue import processes
 from numvalue.cli.shared import AsJson, MaxSteps, Plugins, Settings, overrides_of, print_results, stop
 from numvalue.console import stderr
 
@@ -27,6 +26,7 @@ def command(
     plugins: Plugins = None,
 ) -> None:
     """Train a model by a recipe, save it and score it."""
+    from numvalue import processes
     from numvalue.training.interrupts import Interrupted
 
     try:

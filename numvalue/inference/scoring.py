@@ -28,6 +28,7 @@ _FREE_PADDING = 32  # tokens, which cost less than another pass
 class Likelihood(NamedTuple):
     losses: list[float]  #: of each token, in nats
     greedy: bool  #: whether each token was the likeliest at its place
+    likeliest: Sequence[dict[int, float]] = ()  #: if asked for: at each place, the log-probabilities of the best tokens
 
     @property
     def total(self) -> float:
@@ -141,8 +142,13 @@ def windows(model: PreTrainedModel, ids: list[int], size: int, overlap: int) -> 
         done = end
 
 
-def likelihoods(model: PreTrainedModel, rows: Sequence[Row], batch_size: int, *, given: bool) -> list[Likelihood]:
-    """Of each row's completion. With `given`, the numbers that lie wholly in its prompt are given."""
+def likelihoods(
+    model: PreTrainedModel, rows: Sequence[Row], batch_size: int, *, given: bool, top: int | None = None
+) -> list[Likelihood]:
+    """Of each row's completion. With `given`, the numbers that lie wholly in its prompt are given.
+
+    `top` asks for so many of the likeliest tokens at each place, the best first.
+    """
     refuse_rival(model.config, "give log-likelihoods")
     if batch_size < 1:
         raise NumValueError(f"batch_size is {batch_size}. Make it at least 1.")
@@ -151,8 +157,12 @@ def likelihoods(model: PreTrainedModel, rows: Sequence[Row], batch_size: int, *,
         for batch in _batches(rows, batch_size):
             for at, scores in zip(batch, completion_logits(model, [rows[at] for at in batch], given)[0], strict=True):
                 targets = torch.tensor(rows[at].completion, device=scores.device)
-                losses = torch.nn.functional.cross_entropy(scores, targets, reduction="none")
-                results[at] = Likelihood(losses.tolist(), torch.equal(scores.argmax(1), targets))
+                logs = scores.log_softmax(1)
+                losses, likeliest = -logs.gather(1, targets[:, None])[:, 0], []
+                if top is not None:
+                    values, tokens = (each.tolist() for each in logs.topk(min(top, logs.shape[1])))
+                    likeliest = [dict(zip(*each, strict=True)) for each in zip(tokens, values, strict=True)]
+                results[at] = Likelihood(losses.tolist(), torch.equal(scores.argmax(1), targets), likeliest)
                 if math.isnan(results[at].total):
                     raise NumValueError(NOT_FINITE)
     return results

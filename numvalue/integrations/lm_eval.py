@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from numvalue import processes
+from numvalue.data.commas import warn_of_series
 from numvalue.errors import NumValueError, needs_extra, shorten
 from numvalue.inference.rows import Row, check_tokenizer
 from numvalue.inference.scoring import Likelihood, inside_numbers, likelihoods, windows
+from numvalue.inference.spelling import spelled_tokens
 from numvalue.integrations.steering import Steering
 from numvalue.loading import load
-from numvalue.tokenization.spelling import token_bytes
 
 with needs_extra("numvalue.integrations.lm_eval", "lm-eval"):
     from lm_eval.api.registry import register_model
@@ -74,7 +75,16 @@ class NumValueLM(HFLM):
             del pretrained.tie_weights
         check_tokenizer(self.tokenizer, self.model.config)
 
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> Any:
+        _warn_of_commas(requests)
+        return super().generate_until(requests, disable_tqdm)
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> Any:
+        _warn_of_commas(requests)
+        return super().loglikelihood(requests, disable_tqdm)
+
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        _warn_of_commas(requests)
         texts = [request.args[0] for request in requests]
         ids = ([self.prefix_token_id, *self.tok_encode(text, add_special_tokens=False)] for text in texts)
         split = [list(windows(self.model, each, self.max_length, 1)) for each in ids]
@@ -84,8 +94,7 @@ class NumValueLM(HFLM):
     @cached_property
     def spelled(self) -> list[bytes]:
         """What each token adds to a text."""
-        known = token_bytes(self.tokenizer.backend_tokenizer)
-        return [known.get(token, b"") for token in range(max(known) + 1)]
+        return spelled_tokens(self.tokenizer)
 
     def _model_generate(self, context: Tensor, max_length: int, stop: list[str], **options: Any) -> Tensor:
         """For the contexts that `tok_batch_encode` has just been given."""
@@ -144,6 +153,10 @@ class NumValueLM(HFLM):
         dtype = self.mixed_precision_dtype
         with torch.autocast(self.device.type, dtype=dtype, enabled=dtype is not None):
             return likelihoods(self.model, rows, size, given=given)
+
+
+def _warn_of_commas(requests: Sequence[Any]) -> None:
+    warn_of_series(("A request", text) for each in requests for text in each.args if isinstance(text, str))
 
 
 if __name__ == "__main__":

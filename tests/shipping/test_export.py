@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
 from torch.testing import assert_close
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import numvalue
 from numvalue import NumValueError
 from numvalue.integrations.vllm import PromptEmbedder
+from numvalue.shipping import for_vllm
 
 PROMPTS = ["12.5 + 7 =", "it is -1,250 or 3 and", "a <num> alone", "no number", [{"role": "user", "content": "6 x 7?"}]]
 
@@ -34,7 +37,8 @@ def test_an_exported_adapter_needs_no_backbone_and_gives_the_same_logits(make_ad
     merged, own = numvalue.load("merged")
     ids = ids_of(own, PROMPTS[-1])
     assert type(merged) is numvalue.NumValueForCausalLM and "numvalue.load(" in Path("merged/README.md").read_text()
-    assert_close(merged(ids).logits, model(ids_of(tokenizer, PROMPTS[-1])).logits, atol=1e-4, rtol=1e-4)
+    before = model(ids_of(tokenizer, PROMPTS[-1]), given_mask=ids >= 0).logits
+    assert_close(merged(ids, given_mask=ids >= 0).logits, before, atol=1e-4, rtol=1e-4)
     assert "is in use" in cli("export", "merged", "--out", "merged", status=2).err
 
 
@@ -45,6 +49,8 @@ def test_an_exported_run_leaves_its_data_and_its_pickles_behind(cli):
 
     assert {path.suffix for path in Path("out").rglob("*")} == {".json", ".safetensors", ".py", ".md"}
     assert all("module that registers `size`." in Path(name, "README.md").read_text() for name in ("run", "out"))
+    card = Path("out/README.md").read_text()
+    assert "on the run's test set: exact_match" in card and "recipe.yaml" not in card
     assert_close(numvalue.load("out")[0].state_dict(), numvalue.load("run")[0].state_dict())
 
 
@@ -95,3 +101,62 @@ def test_what_vllm_cannot_run_is_refused_by_name(make_model, tokenizer, cli, opt
     assert named in message and "numvalue serve" in message and not Path("out").exists()
     with pytest.raises(NumValueError, match="no export for vLLM"):
         PromptEmbedder("model")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "named"),
+    [
+        ("lfm2", {}, "ties the output layer"),
+        ("lfm2_moe", {}, "ties the output layer"),
+        ("zamba2", {}, "ties the output layer"),
+        ("gemma4_text", {}, "hidden_size_per_layer_input"),
+        ("gemma4_text", {"num_token": False}, "hidden_size_per_layer_input"),
+    ],
+)
+def test_a_family_that_vllm_would_run_wrongly_is_refused(kind, options, named):
+    with pytest.raises(NumValueError, match=named):
+        for_vllm.check(numvalue.NumValueConfig(text_config=AutoConfig.for_model(kind), projection=False, **options))
+
+
+def test_without_per_layer_embeddings_or_without_our_parts_such_a_family_is_exported():
+    without = AutoConfig.for_model("gemma4_text", hidden_size_per_layer_input=0)
+
+    for_vllm.check(numvalue.NumValueConfig(text_config=without, projection=False))
+    for_vllm.check(AutoConfig.for_model("lfm2"))
+
+
+def test_an_embedding_layer_that_would_change_the_row_of_num_is_refused(make_model, tokenizer, tmp_path):
+    model = make_model(projection=False)
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, rows: torch.nn.functional.normalize(rows, dim=-1))
+
+    with pytest.raises(NumValueError, match="changes each embedding"):
+        for_vllm.save(model, tokenizer, tmp_path)
+
+
+@pytest.mark.parametrize("flags", [[], ["--for", "vllm"]], ids=str)
+def test_an_export_keeps_the_cards_facts_and_takes_the_dtype(make_adapter, cli, flags):
+    model, tokenizer = make_adapter(projection=False)
+    card = ModelCard.load("adapter/README.md")
+    card.data.base_model, card.data.license = "someone/base", "mit"
+    card.text = f"\n# Sums\n\nexact_match 0.875\n{card.text}\nMind the units.\n"
+    card.save("adapter/README.md")
+    assert "LoRA adapter" in card.text
+
+    cli("export", "adapter", "--out", "out", "--dtype", "bfloat16", *flags)
+
+    card = ModelCard.load("out/README.md")
+    assert (card.data.base_model, card.data.license, card.data.library_name) == ("someone/base", "mit", "transformers")
+    assert "exact_match 0.875" in card.text and "Mind the units." in card.text and "LoRA" not in card.text
+    assert ("PromptEmbedder" in card.text, "numvalue.load(" in card.text) == (bool(flags), not flags)
+    weights = load_file("out/model.safetensors")
+    assert {each.dtype for name, each in weights.items() if "layers" in name or "embed_tokens" in name} == {
+        torch.bfloat16
+    }
+    ids = ids_of(tokenizer, "12.5 + 7 =")
+    exported = AutoModelForCausalLM.from_pretrained("out")
+    if flags:
+        logits = exported(inputs_embeds=PromptEmbedder("out").for_llm(["12.5 + 7 ="])[0]["prompt_embeds"][None]).logits
+    else:
+        logits = exported(ids, given_mask=ids >= 0).logits
+    assert exported.dtype == torch.bfloat16
+    assert_close(logits.float(), model(ids, given_mask=ids >= 0).logits, atol=0.3, rtol=0)
