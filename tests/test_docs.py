@@ -19,7 +19,7 @@ from numvalue.training.recipe_files import load_recipe
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))]
 SHORT = "--max-steps 1 --set data.nupa.tasks=length --set eval.per_length=1 --set training.eval_strategy=no"
-SHORT += " --set eval.longer_lengths=[]"
+SHORT += " --set eval.longer_lengths=[] --set training.per_device_train_batch_size=4"
 TOY_SIZE = {"train": SHORT, "compare": f"{SHORT} --seed 2", "data": "--per-length 1 --max-length 2"}
 TOY_SIZE["fit"] = "--models 1 --max-steps 2"
 
@@ -138,7 +138,8 @@ def test_the_scoring_pages_python_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}
 
-    exec(script("docs/scoring.md").replace('costs $"]', 'costs $"], samples=16'), names)
+    shorter = script("docs/scoring.md").replace("* 20, window=128", "* 2, window=16")
+    exec(shorter.replace('costs $"]', 'costs $"], samples=4'), names)
 
     assert names["result"]["bits_per_byte"] > 0 > max(names["scores"])
 
@@ -214,11 +215,7 @@ RUN_ELSEWHERE = ("results", "tutorial", "serving", "calculator")
 
 @pytest.mark.parametrize(
     "page",
-    [
-        page
-        for page in PAGES
-        if commands(page) and Path(page).stem not in ("results", "tutorial", "serving", "calculator")
-    ],
+    [page for page in PAGES if commands(page) and Path(page).stem not in RUN_ELSEWHERE],
 )
 def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
     text = " ".join(map(" ".join, commands(page)))
@@ -228,8 +225,8 @@ def test_a_pages_commands_run_at_toy_size(page, cli, tiny_recipe):
     for name in ("my.csv", "test.csv"):
         Path(name).write_text("prompt,completion\n" + "".join(f"{n} + 1 =, {n + 1}\n" for n in range(10)))
     Path("gsm8k-test.jsonl").write_text('{"question": "What is 1 + 1?", "answer": "It is 2. #### 2"}\n')
-    for name in ("corpus.txt", "other.txt"):
-        Path(name).write_text("".join(f"In {name}, crate {n} weighs {n * n} kg.\n" for n in range(200)))
+    for name, lines in (("corpus.txt", 200), ("other.txt", 40)):  # the second still fills several windows
+        Path(name).write_text("".join(f"In {name}, crate {n} weighs {n * n} kg.\n" for n in range(lines)))
     write_cars()
     if "RUN" in text or "runs/nupa-quick" in text:
         overrides = {"data.nupa.tasks": "add,sub", "backbone.config.max_position_embeddings": 2048}

@@ -1,5 +1,6 @@
 import ast
 import re
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -20,6 +21,7 @@ MODELING = """
 """.split()  # noqa: SIM905
 
 
+@cache
 def import_graph(root):
     """For each file, the package's files that it imports anywhere: in functions and under TYPE_CHECKING too."""
     files = {".".join(path.relative_to(root.parent).with_suffix("").parts): path for path in root.rglob("*.py")}
