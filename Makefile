@@ -14,13 +14,13 @@ test: export MALLOC_TRIM_THRESHOLD_ = 4000000000
 test: install
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
-## The tests on the lowest versions that pyproject.toml declares, less the extra `serve`, which needs a later transformers.
+## The tests on the lowest versions that pyproject.toml declares.
 test-lowest: UV = $(VENV)-lowest/bin/uv pip install --quiet --python $(VENV)-lowest/bin/python
 test-lowest:
 	$(PYTHON) -m venv --clear $(VENV)-lowest
 	$(VENV)-lowest/bin/python -m pip install --quiet uv
-	$(UV) --resolution lowest-direct --editable '.[peft,trl,lm-eval,tables,datasets]'
-	$(UV) bitsandbytes hypothesis ntloss openpyxl pytest pytest-xdist
+	$(UV) --resolution lowest-direct --editable '.[peft,trl,lm-eval,tables,datasets,serve]'
+	$(UV) bitsandbytes hypothesis ntloss openpyxl pytest pytest-xdist tenacity
 	touch $(VENV)-lowest/.installed
 	$(MAKE) test VENV=$(VENV)-lowest
 

@@ -2,7 +2,7 @@
 
 python benchmarks/tables.py DATA [PART ...] [--out results/tables]
 
-The parts are defaults, peers, coverage and cost. `peers` needs catboost and skrub. Run cost while nothing else runs;
+The parts are defaults, peers, coverage, noise and cost. `peers` needs catboost and skrub. Run cost while nothing else runs;
 the others take OMP_NUM_THREADS=1. The page is written from all results that are in --out.
 """
 
@@ -10,6 +10,7 @@ import multiprocessing
 import resource
 import time
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ from timing import describe
 import numvalue
 from numvalue.cli.tuning import tune_process
 from numvalue.studies.page import markdown_table
+from numvalue.tabular import classic
 
 UNTUNED = ("Gifts", "Diamonds")
 BLEND, TREES = "numvalue", "scikit-learn's trees"
@@ -43,6 +45,20 @@ def ours(data, name, seed, most=8000, options=None):
     found = {"rmse": {part: rmse(each, true) for part, each in errors.items()}, "weights": model.weights_}
     found |= {"covered": float(np.mean((low <= true) & (true <= high))), "core_seconds": {BLEND: seconds}}
     return found | {"rows": len(table), "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}
+
+
+def noise(data, seed):
+    """Our models alone on California with 24 columns of noise: with the columns that they keep, and with all."""
+    table, target, test, true = split(data, "California", seed, 2000)
+    rng, found = np.random.default_rng(seed), {}
+    table, test = (each.assign(**{f"noise {at}": rng.random(len(each)) for at in range(24)}) for each in (table, test))
+    for label, narrow in (("kept", classic._NARROW), ("all", 99)):
+        with patch.object(classic, "_NARROW", narrow):
+            start = time.process_time()
+            model = numvalue.NumValueRegressor(n_models=1, max_steps=300, blend=False).fit(table, target)
+        found[label] = {"core_seconds": time.process_time() - start, "rmse": rmse(model.predict(test), true)}
+        found[label]["columns"] = table.shape[1] - len(model._ensemble.facts.unread)
+    return found
 
 
 def peers(data, name, seed):
@@ -151,6 +167,10 @@ def page(results):
         if (own := runs(part, name))
     ]
     parts += ["## The 90% interval", markdown_table(["Table", "Fit", "Rows", "Seeds", "Covered, %"], rows)]
+    for found in runs("noise"):
+        rows = [[*(f"{each[key]:,.0f}" for key in ("columns", "rmse", "core_seconds"))] for each in found.values()]
+        header = ["Columns read", "Test RMSE", "Core-seconds"]
+        parts += ["## One of our models, on California with 24 columns of noise", markdown_table(header, rows)]
     if costs := {key[1]: result for key, result in results.items() if key[0] == "cost"}:
         keys = [key for key in next(iter(costs.values())) if key != "machine"]
         rows = [[label, *(f"{result[key]:,.0f}" for key in keys)] for label, result in costs.items()]
@@ -165,5 +185,6 @@ if __name__ == "__main__":
         jobs["peers", name, seed] = partial(peers, options.data, name, seed)
         if name not in UNTUNED:
             jobs["coverage", name, seed] = partial(ours, options.data, name, seed, *SHORT)
+    jobs["noise", 0] = partial(noise, options.data, 0)
     jobs |= {("cost", label): partial(apart, cost, options.data, label) for label in COSTS}
     (options.out / "tables.md").write_text(page(results_of(jobs, options)), encoding="utf-8")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers import TopPLogitsWarper
 
-from numvalue.inference.complete import _greedy
+from numvalue.inference.complete import greedy_settings
 from numvalue.inference.rows import NOT_FINITE
 from numvalue.inference.spelling import spacing_tokens
 
@@ -142,6 +142,6 @@ def write_together(model: Any, answers: Sequence[Answer], pad: int, after_step: 
     width = max(map(len, prompts))
     ids = torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = ids.new_tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-    settings = _greedy(model.generation_config) | {"pad_token_id": pad, "eos_token_id": None}
+    settings = greedy_settings(model.generation_config) | {"pad_token_id": pad, "eos_token_id": None}
     settings["max_new_tokens"] = max(answer.question.budget for answer in answers)
     model.generate(input_ids=ids, attention_mask=mask, logits_processor=[step], stopping_criteria=[done], **settings)

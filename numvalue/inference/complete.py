@@ -70,7 +70,7 @@ def completed(
     return list(zip(questions.rows, completions, strict=True))
 
 
-def _batches(sizes: list[int], budgets: list[int], size: int, context: int | None) -> Iterator[list[int]]:
+def fitting_batches(sizes: list[int], budgets: list[int], size: int, context: int | None) -> Iterator[list[int]]:
     """Indices of rows with like budgets. In a batch, the longest prompt and budget together fit the context."""
     batch: list[int] = []
     widest = 0
@@ -84,13 +84,13 @@ def _batches(sizes: list[int], budgets: list[int], size: int, context: int | Non
         yield batch
 
 
-def _greedy(stored: GenerationConfig) -> dict[str, Any]:
+def greedy_settings(stored: GenerationConfig) -> dict[str, Any]:
     """Arguments that unset whatever a checkpoint's own settings add to greedy decoding."""
     unset = dict.fromkeys(stored.to_diff_dict().keys() - _KEPT_SETTINGS)
     return {**unset, "do_sample": False, "num_beams": 1, "num_return_sequences": 1}
 
 
-def _end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, conversations: list[Row]) -> list[int]:
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, conversations: list[Row]) -> list[int]:
     """A template may close the assistant's turn with a token that the model's own settings do not name."""
     own = model.generation_config.eos_token_id
     closing = {row.completion[-1] for row in conversations if row.completion} & tokenizer.added_tokens_decoder.keys()
@@ -102,7 +102,7 @@ def chat_end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) 
     rows = []
     with suppress(NumValueError):  # there is no template, or it asks for other turns
         rows = encode([as_chat(Example("Hello?", "Hello."))], tokenizer, model.config)
-    return _end_tokens(model, tokenizer, rows)
+    return end_tokens(model, tokenizer, rows)
 
 
 class _Watch:
@@ -135,13 +135,13 @@ def generate_all(
     if context is not None:
         budgets = [max(1, min(budget, context - size)) for budget, size in zip(budgets, sizes, strict=True)]
     pairs = zip(questions.examples, questions.rows, strict=True)
-    ends = _end_tokens(model, tokenizer, [row for each, row in pairs if each.turns])
-    settings = _greedy(model.generation_config) | {"pad_token_id": pad, "eos_token_id": ends or None}
+    ends = end_tokens(model, tokenizer, [row for each, row in pairs if each.turns])
+    settings = greedy_settings(model.generation_config) | {"pad_token_id": pad, "eos_token_id": ends or None}
 
     def decode(ids: list[int]) -> str:
         return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
-    batches = list(_batches(sizes, budgets, batch_size, context))
+    batches = list(fitting_batches(sizes, budgets, batch_size, context))
     if sharded:
         batches, progress = batches[processes.rank() :: processes.count()], progress and processes.is_main()
     done: dict[int, Completion] = {}

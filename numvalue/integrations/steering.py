@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from numvalue.inference.spelling import spacing_tokens
+
 
 class Steering:
     """A logits processor. Each row first writes the `spaces` that were cut from its context, and ends at a stop string.
@@ -22,9 +24,7 @@ class Steering:
         for row, (tokens, spaces) in enumerate(zip(ids[:, self.width :].tolist(), self.spaces, strict=True)):
             text = self._text(tokens)
             if (owed := spaces - len(text)) > 0:
-                allowed = [at for at, each in enumerate(self.harness.spelled) if each and not each[:owed].strip(b" ")]
-                num = getattr(self.harness.model.config, "num_token_id", -1)
-                allowed += [num] * (owed == 1 and num >= 0 and tokens[-1:] != [num])
+                allowed = spacing_tokens(self.harness.spelled, owed, tokens, self.harness.model.config)
             elif any(stop in text[spaces:] for stop in self.stops):
                 allowed = [self.harness.eot_token_id]
             else:

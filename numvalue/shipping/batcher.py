@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from numvalue.errors import NumValueError
 from numvalue.inference.answers import write_together
-from numvalue.inference.complete import _batches
+from numvalue.inference.complete import fitting_batches
 from numvalue.inference.echo import echo_rows
 from numvalue.inference.rows import Row, context_length
 from numvalue.inference.scoring import likelihoods
@@ -99,7 +99,7 @@ class Batcher:
         writing = [job for job in jobs if job.choice.answer.goes_on]
         questions = [job.choice.answer.question for job in writing]
         sizes, budgets = [each.size for each in questions], [each.budget for each in questions]
-        for batch in _batches(sizes, budgets, _MOST_ROWS, context_length(self._model.config)):
+        for batch in fitting_batches(sizes, budgets, _MOST_ROWS, context_length(self._model.config)):
             self._write([writing[at] for at in batch])
         for job in jobs:
             try:

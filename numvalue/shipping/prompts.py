@@ -12,7 +12,7 @@ from numvalue.data.commas import warn_of_examples
 from numvalue.data.example import Example, context_of, paired
 from numvalue.errors import NumValueError, shorten
 from numvalue.inference.answers import Answer, Question, Sampling, Text
-from numvalue.inference.complete import _end_tokens
+from numvalue.inference.complete import end_tokens
 from numvalue.inference.rows import Row, check_limits, context_length, encode
 from numvalue.inference.spelling import spelled_tokens
 from numvalue.modeling.configuration import drops_digits, has_num_token
@@ -70,7 +70,7 @@ class Reader:
                 row, spaces, budget, echo = self._read(request, prompt, f"{param}[{at}]" if len(prompts) > 1 else param)
             except NumValueError as error:
                 raise Refused(param, str(error).removeprefix(f"{param}: ")) from None
-            ends = frozenset({*_end_tokens(self._model, self._tokenizer, [row] * (param == "messages")), *stopping})
+            ends = frozenset({*end_tokens(self._model, self._tokenizer, [row] * (param == "messages")), *stopping})
             question = Question(row.prompt, row.prompt_size, budget, ends, request.stop, sampling, spaces)
             for copy in range(request.n):
                 seed = None if request.seed is None else Random(f"{request.seed} {copy}").getrandbits(63)
