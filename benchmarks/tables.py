@@ -2,8 +2,8 @@
 
 python benchmarks/tables.py DATA [PART ...] [--out results/tables]
 
-The parts are defaults, peers, coverage, noise and cost. `peers` needs catboost and skrub. Run cost while nothing else runs;
-the others take OMP_NUM_THREADS=1. The page is written from all results that are in --out.
+The parts are defaults, peers, coverage, noise and cost. `peers` needs catboost and skrub. Run cost while nothing else
+runs; the others take OMP_NUM_THREADS=1. The page is written from all results that are in --out.
 """
 
 import multiprocessing

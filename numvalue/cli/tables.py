@@ -27,7 +27,7 @@ def fit(
     backbone: Annotated[
         str | None, typer.Option(help="A pretrained causal LM to tune with LoRA. By default small new models.")
     ] = None,
-    models: Annotated[int | None, typer.Option(min=1, help="How many to average: 4, or 1 with --backbone.")] = None,
+    models: Annotated[int | None, typer.Option(min=1, help="How many to average: 3, or 1 with --backbone.")] = None,
     max_steps: Annotated[int | None, typer.Option(min=1, help="For each model. By default by the rows.")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="For the held-out rows and for training.")] = 0,
     blend: Annotated[bool, typer.Option(help="Also draw on boosted trees and ridge, as far as they help.")] = True,

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LEAST_ROWS, _MODELS = 5, 4
+_LEAST_ROWS, _MODELS = 5, 3
 _SHAPE, _LEAST_SIDE = math.log(0.95 / 0.05), 0.05  # the quantiles' log-odds, and each side's least share of the width
 _WEIGHT_STEPS, _RESAMPLES, _LEAST_WEIGHT = 20, 200, 0.02
 _SHUFFLED_CELLS = 4000  # over all columns, for the importances

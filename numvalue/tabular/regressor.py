@@ -30,7 +30,7 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
     Args:
         backbone: a pretrained causal LM's folder or hub id, to be tuned with LoRA. By default small models are
             trained from scratch.
-        n_models: how many are averaged. By default 4, or 1 with a `backbone`.
+        n_models: how many are averaged. By default 3, or 1 with a `backbone`.
         max_steps: for each model. By default it grows with the rows. Training may stop earlier.
         random_state: the seed, or None for another at each fit.
         overrides: changes to each model's recipe by dotted key, such as `{"backbone.config.hidden_size": 128}`.
