@@ -146,7 +146,7 @@ def _held_out(table: pd.DataFrame, values: np.ndarray, share: float, seed: int, 
 def _rounded(found: Prediction) -> list[np.ndarray]:
     """Further digits would mean nothing beside the interval."""
     sizes = np.where(found.high > found.low, found.high - found.low, abs(found.mean) + (found.mean == 0))
-    places = (_DIGITS - 1 - np.floor(np.log10(sizes))).astype(int).tolist()
+    places = (_DIGITS - 1 - np.floor(np.log10(sizes.clip(1e-300, 1e300)))).astype(int).tolist()
     return [np.array([round(*pair) + 0.0 for pair in zip(each.tolist(), places, strict=True)]) for each in found]
 
 

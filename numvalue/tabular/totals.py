@@ -12,6 +12,7 @@ from numvalue.tabular.marks import AMOUNT
 logger = logging.getLogger(__name__)
 
 _LABEL = re.compile(r"(?:sub-? ?|grand )?totals?(?:[ :].{0,40})?|.{0,40} (?:sub)?total:?|sum:?", re.IGNORECASE)
+_LONGEST_BLOCK = 5000  # rows above a subtotal. Without a bound, a common label would take quadratic time
 _CLOSE = 1e-3  # the rows may be rounded
 
 
@@ -29,7 +30,8 @@ def are_totals(table: pd.DataFrame, target: pd.Series) -> np.ndarray:
     amounts = np.array([_amounts(cells, rows) for cells in (target, *(cells for _, cells in table.items()))]).T
     start = 0  # of the rows since the last total
     for at in rows:
-        blocks = [amounts[start:at], amounts[:at][~totals[:at]]] if at else [amounts[1:]]
+        blocks = [amounts[start:at]] * (at - start <= _LONGEST_BLOCK) if at else [amounts[1:]]
+        blocks += [amounts[:at][~totals[:at]]] if at in rows[-3:] else []
         if any(_is_sum(amounts[at], block, at in labelled) for block in blocks):
             totals[at], start = True, at + 1
     if totals.any():

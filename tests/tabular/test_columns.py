@@ -110,6 +110,7 @@ def test_a_columns_kind(cell, kind):
         ("flag", True, [1]),
         ("flag", "FALSE", [0]),
         ("day", "2022-11-03", [19299, 11, 3]),
+        ("day", "9999-12-31", [2932896, 12, 4]),
         ("hour", "2023-02-09 21:00:00", [19397.875, 2, 3, 21]),
         ("hour", pd.Timestamp("2023-02-09"), [19397, 2, 3, 0]),
     ],
@@ -192,6 +193,7 @@ def test_a_cell_of_another_type_is_refused_by_row_and_column(name, cell):
     [
         ([f"01/{n:02}/2022" for n in range(1, 13)], "Row 1: .* nothing tells its day from its month"),
         ([*map(TRAINED["day"], range(30)), "soon"], "Row 30: .* 'soon', which is not a date"),
+        (["23/11/2022", "11/24/2022"], "Row 1: .* not a date like its others"),
         ([f"{n},5" for n in range(9)], "Row 0: .* '0,5', which looks like a decimal comma"),
     ],
 )

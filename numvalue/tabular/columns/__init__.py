@@ -12,6 +12,7 @@ from numvalue.tabular.columns.base import Column, Field, Oddities
 from numvalue.tabular.columns.category import Category, Truth
 from numvalue.tabular.columns.moment import Moment
 from numvalue.tabular.columns.number import MOST_UNITS, Number
+from numvalue.tabular.columns.scale import Scale
 from numvalue.tabular.columns.text import Text, is_prose
 
 __all__ = ["AnyColumn", "Oddities", "Reading", "column_of", "read", "upgraded"]
@@ -30,8 +31,11 @@ class Reading(NamedTuple):
 
 def column_of(name: str, cells: pd.Series) -> AnyColumn:
     """The first type that fits. Numbers that pandas holds as categories stay categories."""
+    plain = plain_numbers(cells)
+    if plain is not None and cells.dtype != "category" and not np.isnan(plain).all():
+        return Number(name=name, scales=[Scale.of(plain)], rest=Category(name=name, categories=[""]), units=[""])
     texts = Column(name=name).texts(cells)
-    if not any(texts) or (cells.dtype == "category" and plain_numbers(cells) is not None):
+    if plain is not None or not any(texts):
         return Category(name=name, categories=sorted(set(texts)))
     typed = Truth.of(name, texts) or Moment.of(name, cells, texts) or Number.of(name, cells, texts, _words)
     return typed or _words(name, texts)

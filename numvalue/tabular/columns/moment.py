@@ -15,7 +15,11 @@ from numvalue.tabular.columns.base import Column, Field, Oddities
 from numvalue.tabular.columns.scale import Scale
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
-_DAY, _YEAR, _TIME = r"\d\d?(?:st|nd|rd|th|\.)?", r"[12]\d{3}", r"(?P<time>(?:T|,? (?:at )?)\d\d?(?::\d\d| ?[ap]m).*)?"
+_DAY, _YEAR, _TIME = (
+    r"\d\d?(?:st|nd|rd|th|\.)?",
+    r"(?:[12]\d{3}|9999)",
+    r"(?P<time>(?:T|,? (?:at )?)\d\d?(?::\d\d| ?[ap]m).*)?",
+)
 # pandas would also take `May` or `3` for a date, and fill in the rest. These forms leave nothing to guess.
 _NAMED = rf"(?:[a-z]{{3,9}},? )?(?:{_MONTH} {_DAY},?|(?:{_DAY} )?{_MONTH},?) {_YEAR}"
 _CLEAR = re.compile(rf"(?:{_YEAR}(?:-\d\d|([-/.])\d\d?\1\d\d?)|{_NAMED}){_TIME}", re.IGNORECASE)
@@ -24,7 +28,7 @@ _DAY_AND_MONTH = re.compile(
 )
 _DAY_SECONDS, _LEAST_SHARE = 86400, 0.9  # of the distinct cells that must be moments
 _PARTS: dict[str, Callable[[pd.DatetimeIndex], Any]] = {
-    "time": lambda times: (times - pd.Timestamp(0)).total_seconds() / _DAY_SECONDS,
+    "time": lambda times: (times - pd.Timestamp(0).as_unit("us")).total_seconds() / _DAY_SECONDS,
     "month": lambda times: times.month,
     "weekday": lambda times: times.day_of_week,
     "hour": lambda times: times.hour + times.minute / 60,
@@ -43,8 +47,8 @@ class Moment(Column):
         filled = [text for text in dict.fromkeys(texts) if text.casefold() not in MISSING]
         orders = {_order(match) for match in map(_DAY_AND_MONTH.fullmatch, filled) if match and match[3].isdigit()}
         self = cls(name=name, day_first=(True in orders) if orders - {None} else None)
-        known = [each for each in (_parsed(text, bool(self.day_first)) for text in filled) if each is not None]
-        if not known or len(known) < _LEAST_SHARE * len(filled):
+        known = sum(bool(_parsed(text, day_first=True) or _parsed(text, day_first=False)) for text in filled)
+        if not known or known < _LEAST_SHARE * len(filled):
             return None
         zones = Counter(_zone(each) for each in self._moments(cells) if each is not None and each.tzinfo)
         self.zone = zones.most_common(1)[0][0] if zones else None
@@ -118,8 +122,8 @@ def _parsed(text: str, day_first: bool) -> pd.Timestamp | None:
     try:
         if match := _DAY_AND_MONTH.fullmatch(text):
             first, gap, second, year, time = match.groups("")
-            if gap == "." and len(year) == 2 and len(first + second) < 4:  # a version, such as 1.2.10
-                return None
+            if len(year) == 2 and second.isdigit() and (gap == "-" or (gap == "." and len(first + second) < 4)):
+                return None  # a size such as 10-20-10, or a version such as 1.2.10
             month = "%m" if second.isdigit() else "%b"
             form = f"%d {month}" if day_first or month == "%b" else "%m %d"
             day = datetime.strptime(f"{first} {second[:3]} {year}", f"{form} {'%Y' if len(year) == 4 else '%y'}")

@@ -32,8 +32,6 @@ class Number(Column):
         cls, name: str, cells: pd.Series, texts: list[str], words: Callable[[str, list[str]], Category | Text]
     ) -> Self | None:
         """None unless the cells differ mostly by their numbers. `words` makes the column of the rests."""
-        if (plain := plain_numbers(cells)) is not None:
-            return cls(name=name, scales=[Scale.of(plain)], rest=Category(name=name, categories=[""]), units=[""])
         spelled = {text: respelled(text) for text in texts}
         if not (count := _number_count(list(spelled.values()))):
             return None
