@@ -102,6 +102,8 @@ def peers(data, name, seed):
 
     found = {"rmse": {}, "core_seconds": {}}
     jobs = {TREES: trees, "those with ridge": with_ridge, "CatBoost": default_catboost, "skrub": default_skrub}
+    if texts and seed != SEEDS[0]:  # on text it takes as long as our whole fit
+        del jobs["CatBoost"]
     for label, job in jobs.items():
         start = time.process_time()
         found["rmse"][label], found["core_seconds"][label] = rmse(job(), true), time.process_time() - start
@@ -149,17 +151,18 @@ def page(results):
         if pairs := list(zip(runs("defaults", name), runs("peers", name), strict=False)):
             rows = []
             for side, method in ((at, method) for at in (0, 1) for method in pairs[0][at]["rmse"]):
-                errors = np.array([pair[side]["rmse"][method] for pair in pairs])
-                ratios = errors / [theirs["rmse"][TREES] for _, theirs in pairs]
+                own = [pair for pair in pairs if method in pair[side]["rmse"]]
+                errors = np.array([pair[side]["rmse"][method] for pair in own])
+                ratios = errors / [theirs["rmse"][TREES] for _, theirs in own]
                 weights, seconds = (
-                    [pair[side].get(key, {}).get(method) for pair in pairs] for key in ("weights", "core_seconds")
+                    [pair[side].get(key, {}).get(method) for pair in own] for key in ("weights", "core_seconds")
                 )
                 more = (
                     "" if None in each else spread(each, form) for each, form in ((weights, ".2f"), (seconds, ".0f"))
                 )
-                rows.append([method, spread(errors), spread(ratios, ".3f"), *more])
-            header = ["Method", "Test RMSE", "Against scikit-learn's trees", "Weight", "Core-seconds"]
-            parts += [f"## {name}: {pairs[0][0]['rows']:,} rows, {len(pairs)} seeds", markdown_table(header, rows)]
+                rows.append([method, str(len(own)), spread(errors), spread(ratios, ".3f"), *more])
+            header = ["Method", "Seeds", "Test RMSE", "Against scikit-learn's trees", "Weight", "Core-seconds"]
+            parts += [f"## {name}: {pairs[0][0]['rows']:,} rows", markdown_table(header, rows)]
     rows = [
         [name, fit, f"{own[0]['rows']:,}", str(len(own)), spread([100 * run["covered"] for run in own], ".1f")]
         for name in FILES

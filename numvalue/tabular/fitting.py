@@ -30,7 +30,8 @@ from numvalue.training.recipe_files import load_recipe
 from numvalue.training.trainer import RecipeTrainer, Task
 
 _CHECKS, _PATIENCE = 12, 6  # of the held-out error: in a whole run, and in a row without a new best
-_POOL = 8  # batches that are sorted by length together
+_BATCH = 64  # rows, for a new model
+_POOL = 32  # batches that are sorted by length together
 _STEP_OVERHEAD, _SHORT_STEP = 8, 33  # in tokens of a row: the fixed cost of a step, and the most that costs no steps
 _TURN = Lock()
 _METHOD = {
@@ -58,7 +59,7 @@ _NEW = {
     "method": {**_METHOD, "encoder_options": {"resolution": 32}, "value_dropout": 0.03},
     "training": {
         **_TRAINING,
-        "per_device_train_batch_size": 64,
+        "per_device_train_batch_size": _BATCH,
         "muon": {"learning_rate": 0.01, "weight_decay": 0.1},
         "learning_rate": 0.003,
     },
@@ -78,6 +79,12 @@ def default_steps(rows: int, tokens: float = 0, *, pretrained: bool) -> int:
     if pretrained:
         return min(rows // 2, 100 + rows // 6)
     return min(rows, round((600 + rows // 12) * min(1, _SHORT_STEP / (tokens + _STEP_OVERHEAD))))
+
+
+def padded_tokens(rows: Sequence[Row]) -> float:
+    """The mean width of a batch, which its longest row sets."""
+    batches = _order(rows, 4 * _POOL, _BATCH, np.random.default_rng(0)).reshape(-1, _BATCH)
+    return float(np.array([row.prompt_size for row in rows])[batches].max(1).mean())
 
 
 def table_recipe(backbone: str | None, steps: int, seed: int, overrides: Mapping[str, Any]) -> Recipe:

@@ -18,7 +18,7 @@ from numvalue.tabular.columns import Reading
 from numvalue.tabular.columns.base import END_TOKEN
 from numvalue.tabular.columns.text import as_text
 from numvalue.tabular.facts import Facts
-from numvalue.tabular.fitting import clear_positions, default_steps, isolated, table_recipe, train_model
+from numvalue.tabular.fitting import clear_positions, default_steps, isolated, padded_tokens, table_recipe, train_model
 from numvalue.tabular.splits import Fold
 from numvalue.tabular.vocabulary import hiding, table_tokenizer
 from numvalue.training.models import build_model
@@ -62,7 +62,7 @@ class Networks:
                     model, self.tokenizer = build_model(recipe(1), lambda: shown, base)
                     self.models.append(model)
                     rows = rows or self.rows(table, prompts, answers)
-                    tokens = float(np.mean([row.prompt_size for row in rows]))
+                    tokens = padded_tokens(rows)
                     steps = settings.max_steps or default_steps(len(learned), tokens, pretrained=base is None)
                     bar.update(task, total=len(folds) * steps)
                     held_rows, training, hidden = [rows[at] for at in held], [rows[at] for at in rest], None
