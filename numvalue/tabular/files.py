@@ -39,7 +39,7 @@ class TableFile:
 
     def settle(self, asked: Mark | None, fitted: Mark | None = None) -> Mark:
         """Set the decimal mark, in which the file's figures are also written back."""
-        self.decimal = asked or self.marks.decided(fitted, semicolons=self.delimiter == ";")
+        self.decimal = asked or self.marks.decided(fitted, self.delimiter * self.is_text)
         return self.decimal
 
     def pieces(self, *, quiet: bool = True) -> Iterator[pd.DataFrame]:

@@ -43,7 +43,7 @@ class Marks:
                     at = next(at for at, cell in enumerate(cells) if cell is text)
                     self._first[pattern] = f"{shorten(text)} ({place_of(column, at)})"
 
-    def decided(self, fitted: Mark | None = None, *, semicolons: bool = False) -> Mark:
+    def decided(self, fitted: Mark | None = None, delimiter: str = "") -> Mark:
         """Where the cells leave a doubt, the mark of the fit holds, unless the file's delimiter speaks against it."""
         comma, point, some_comma, some_point = map(
             self._first.get, (DECIMAL_COMMA, _DECIMAL_POINT, _SOME_COMMA, _SOME_POINT)
@@ -52,7 +52,11 @@ class Marks:
             raise NumValueError(f"{comma} has a decimal comma, but {point} has a decimal point. {_SAY_WHICH}")
         if comma or point:
             return "comma" if comma else "point"
-        doubt = (not semicolons and some_point) if fitted == "comma" else semicolons and (some_comma or some_point)
+        semicolons = delimiter == ";"
+        if fitted == "comma":
+            doubt = None if semicolons else some_point or (some_comma if delimiter == "," else None)
+        else:
+            doubt = some_comma or some_point if semicolons else None
         if doubt:
             raise NumValueError(f"{doubt} may have a decimal mark or a mark for thousands. {_SAY_WHICH}")
         return "comma" if fitted == "comma" and (semicolons or some_comma) else "point"

@@ -20,6 +20,7 @@ from numvalue.training.recipe_files import validated
 
 with needs_extra("NumValueRegressor", "tables"):
     from sklearn.base import BaseEstimator, RegressorMixin
+    from sklearn.metrics import r2_score
     from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
     from sklearn.utils.validation import check_is_fitted
 
@@ -78,18 +79,21 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
 
     def predict(self, X: Any) -> np.ndarray:
         """The expected value for each row. A DataFrame's columns are matched by name."""
-        return self._predict(X, None).mean
+        return self._predict(self._columns(X), None).mean
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """`(low, high)`. Of rows like those of training, a share `coverage` has its true value between the two."""
-        _, low, high = self._predict(X, float("nan") if coverage is None else coverage)
+        _, low, high = self._predict(self._columns(X), float("nan") if coverage is None else coverage)
         return low, high
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², for any targets that `fit` takes."""
-        cells = _target(y)
-        values = target_values(column_with_points(cells, Marks(cells.to_frame()).decided(self._facts.decimal)))
-        return float(super().score(X, values, sample_weight))
+        """R², for any targets that `fit` takes, and without rows of totals."""
+        table, cells = self._columns(X), _target(y)
+        check_consistent_length(table, cells)
+        cells = column_with_points(cells, Marks(cells.to_frame()).decided(self._facts.decimal))
+        kept = ~are_totals(table, cells)
+        weights = None if sample_weight is None else np.asarray(sample_weight)[kept]
+        return float(r2_score(target_values(cells[kept]), self._predict(table[kept], None).mean, sample_weight=weights))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Into a new folder, without a pickle. `load` and `numvalue predict` open it."""
@@ -118,7 +122,8 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
             del self.feature_names_in_
         return self
 
-    def _predict(self, X: Any, coverage: float | None) -> Prediction:
+    def _columns(self, X: Any) -> pd.DataFrame:
+        """Those of the fit, in its order, and with decimal points."""
         facts, (table, named) = self._facts, _table(X)
         names = [column.name for column in facts.columns]
         lacking = [name for name in names if name not in table]
@@ -132,7 +137,9 @@ class NumValueRegressor(RegressorMixin, BaseEstimator):
                 "as input. Pass the columns that fit had, in their order."
             )
         table = table.set_axis(names, axis=1)
-        table = with_points(table, Marks(table[facts.amounts]).decided(facts.decimal))
+        return with_points(table, Marks(table[facts.amounts]).decided(facts.decimal))
+
+    def _predict(self, table: pd.DataFrame, coverage: float | None) -> Prediction:
         found = self._ensemble.predict(table, coverage, odd := Oddities.none())
         odd.report()
         return found

@@ -216,29 +216,30 @@ def test_decimal_commas(cell, read):
 
 
 @pytest.mark.parametrize(
-    ("cells", "fitted", "semicolons", "mark"),
+    ("cells", "fitted", "delimiter", "mark"),
     [
-        (["1,250", "0,125"], None, True, "comma"),
-        (["1.250", "3,5 kg"], None, True, "comma"),
-        (["1,250", "3"], None, False, "point"),
-        (["1,25"], "point", False, "comma"),
-        (["4,375"], "comma", False, "comma"),
-        (["4.375"], "comma", True, "comma"),
-        (["4.375"], "comma", False, None),
-        (["4,375"], "point", True, None),
-        (["1,5", "2.5"], None, True, None),
-        (["1,2", "red", "green"], None, False, "point"),
-        (["1,2", "1,2,3"], None, False, "point"),
+        (["1,250", "0,125"], None, ";", "comma"),
+        (["1.250", "3,5 kg"], None, ";", "comma"),
+        (["1,250", "3"], None, ",", "point"),
+        (["1,25"], "point", ",", "comma"),
+        (["4,375"], "comma", "\t", "comma"),
+        (["4,375"], "comma", ",", None),
+        (["4.375"], "comma", ";", "comma"),
+        (["4.375"], "comma", ",", None),
+        (["4,375"], "point", ";", None),
+        (["1,5", "2.5"], None, ";", None),
+        (["1,2", "red", "green"], None, ",", "point"),
+        (["1,2", "1,2,3"], None, ",", "point"),
     ],
 )
-def test_the_decimal_mark_is_the_cells_or_else_the_fits(cells, fitted, semicolons, mark):
+def test_the_decimal_mark_is_the_cells_or_else_the_fits(cells, fitted, delimiter, mark):
     marks = Marks(pd.DataFrame({"x": cells}))
 
     if mark:
-        assert marks.decided(fitted, semicolons=semicolons) == mark
+        assert marks.decided(fitted, delimiter) == mark
     else:
         with pytest.raises(NumValueError, match=r"\(Row 0\).*--decimal"):
-            marks.decided(fitted, semicolons=semicolons)
+            marks.decided(fitted, delimiter)
 
 
 def prompts(train, test=None, **settings):

@@ -140,7 +140,8 @@ def test_columns_are_matched_by_labels_of_any_type_and_numpys_values_are_setting
     swapped = table[[2020, 2019]]
     for same in (swapped, pa.table({str(name): cells for name, cells in swapped.items()}), table.to_numpy()):
         assert model.predict(same).tolist() == expected
-    assert model.score(table, target) > 0.9
+    with_total = pd.concat([table, table.sum().to_frame().T]), [*target, f"{100 * table[2019].sum():.1f}%"]
+    assert model.score(*with_total) == model.score(table, target) > 0.9
     with pytest.raises(NumValueError, match="lacks the column '2019'"):
         model.predict(table.set_axis([2020, 2021], axis=1))
     table.columns = pd.MultiIndex.from_tuples([("a", 1), ("a", 2)])

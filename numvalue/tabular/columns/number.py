@@ -18,6 +18,10 @@ from numvalue.tabular.marks import DECIMAL_COMMA
 
 MOST_UNITS = 8  #: more rests than these are no units, but words that stand with a number, as in `Boeing 737`
 _MOST_NUMBERS = 32
+_REMEDY = (
+    "Write it so, or leave it empty. A % or currency that a workbook only displays counts once it is saved as CSV. "
+    "If the column is an id, fit again without it."
+)
 _AS_TRUTHS = {"false": "0", "true": "1"}
 
 
@@ -65,7 +69,7 @@ class Number(Column):
             texts = self.texts(cells)
             parts = {text: self._parts(text) for text in set(texts)}
             for at in (at for at, text in enumerate(texts) if parts[text] is None):
-                raise self.refusal(cells, at, f"but in training it held {self._like}. Write it so, or leave it empty.")
+                raise self.refusal(cells, at, f"but in training it held {self._like}. {_REMEDY}")
             values, rests = _stacked(texts, {text: each for text, each in parts.items() if each}, len(self.scales))
         own = self.rest.values(rests, cells)
         if isinstance(self.rest, Category):
