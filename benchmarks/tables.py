@@ -88,7 +88,8 @@ def peers(data, name, seed):
 
     def with_ridge():
         standard = ((numbers - numbers[:count].mean()) / numbers[:count].std()).fillna(0)
-        linear = sparse.hstack([standard, pd.get_dummies(words[categories], dtype=float), *terms], "csr")
+        dense = pd.concat([standard, pd.get_dummies(words[categories], dtype=float)], axis=1)
+        linear = sparse.hstack([sparse.csr_matrix(dense), *terms], "csr")
         ridge = RidgeCV((0.1, 0.3, 1, 3, 10), cv=3).fit(linear[:count], target)
         return (trees() + ridge.predict(linear[count:])) / 2
 
