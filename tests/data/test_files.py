@@ -111,7 +111,7 @@ def test_other_column_names_line_breaks_and_labels(read_file):
         ("a.csv", "prompt,completion,Prompt\na,1,b\n", "two columns are named 'prompt'"),
         ("a.csv", CSV + "completion,prompt\n2,b\n", "line 5 is a second header"),
         ("a.csv", "prompt,completion,\nAdd 1,000 and 2,1002\n", "3 fields, but the header has 2"),
-        ("a.csv", b"PK\x03\x04\x14\0\x06\0\xff", "not text in one encoding"),
+        ("a.csv", b"PK\x03\x04\x14\0\x06\0\xff", "is an Excel workbook or an archive"),
         ("a.csv", CSV.encode("utf-16-le"), "not text in one encoding"),
         ("a.csv", CSV.encode("utf-16")[:-1], "not text in one encoding"),
         ("a.xlsx", "", "uncompressed .jsonl"),
