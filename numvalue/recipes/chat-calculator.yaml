@@ -1,4 +1,4 @@
-# A calculator head and a small adapter for a pretrained chat model, in about an hour on two CPU cores.
+# A calculator head and a small adapter for a pretrained chat model, in about 90 minutes on one CPU core.
 format_version: 2
 backbone:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
