@@ -97,6 +97,11 @@ def split(text: str, most: int) -> tuple[list[float], str]:
     return values, " ".join((_NUMBERS.sub(take, text) if most else text).split())
 
 
+def first_amount(text: str) -> tuple[list[float], str]:
+    """`split` for one number, however its minus is written."""
+    return split(respelled(sign_last(text)), 1)
+
+
 def sign_last(text: str) -> str:
     """With each minus at its digits: `net -$5` gives `net $-5`."""
     return ITEMS[2].sub(lambda match: _SIGN_FIRST.sub(r"\2\1", match[0]), text)

@@ -26,7 +26,6 @@ _BOOSTING = {
     "learning_rate": 0.06,
     "feature_fraction": 0.6,
     "bagging_fraction": 0.8,
-    "bagging_freq": 1,
     "lambda_l2": 1,
     "min_data_per_group": 10,
     "deterministic": True,
@@ -49,8 +48,9 @@ class _Features(NamedTuple):
         trees, ridge, coded = zip(*(each.field.inputs(each.values) for each in readings), strict=True)
         widths = [each.shape[1] for each in trees]
         categorical, places = np.repeat(coded, widths), np.repeat([each.place for each in readings], widths)
-        stacked = (sparse.hstack(each, "csr") for each in (trees, ridge))
-        return cls(next(stacked), next(stacked), np.flatnonzero(categorical).tolist(), places)
+        return cls(
+            sparse.hstack(trees, "csr"), sparse.hstack(ridge, "csr"), np.flatnonzero(categorical).tolist(), places
+        )
 
 
 class Trial(NamedTuple):
@@ -89,7 +89,7 @@ class Classic:
         inputs = _for_trees(features, readings, by_ridge)
         boosters = _boosted(inputs, values, features.categorical, folds, seed)
         by_trees = np.concatenate([each.predict(inputs[held]) for each, (_, held) in zip(boosters, folds, strict=True)])
-        predictions = {TREES: by_trees, RIDGE: by_ridge[np.concatenate([held for _, held in folds])]}
+        predictions = {TREES: by_trees, RIDGE: by_ridge[split.held]}
         texts = {each.place for each in readings if each.field.free}
         useless = [each for each in _useless(boosters, inputs, features.places, values, folds) if each not in texts]
         return cls(ridge(penalty, held), boosters), Trial(predictions, useless)

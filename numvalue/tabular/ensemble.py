@@ -69,7 +69,7 @@ class Ensemble:
         self = cls(facts, Networks(facts, []), classic)
         ours = self.networks.fit(table, readings, values, split.folds, progress)
         if settings.blend:
-            true = transform.share(values[np.concatenate([held for _, held in split.folds])])
+            true = transform.share(values[split.held])
             facts.weights = blend_weights({NETWORKS: transform.share(ours), **trial.predictions}, true)
         distinct = pd.DataFrame({"group": groups, "value": values[:count]}).iloc[split.calibration].drop_duplicates()
         self._calibrate(table.iloc[distinct.index], distinct["value"].to_numpy())

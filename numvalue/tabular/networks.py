@@ -61,10 +61,11 @@ class Networks:
                 with isolated(seed):
                     model, self.tokenizer = build_model(recipe(1), lambda: shown, base)
                     self.models.append(model)
-                    rows = rows or self.rows(table, prompts, answers)
-                    tokens = padded_tokens(rows)
-                    steps = settings.max_steps or default_steps(len(learned), tokens, pretrained=base is None)
-                    bar.update(task, total=len(folds) * steps)
+                    if not rows:  # they need the first model's tokenizer
+                        rows = self.rows(table, prompts, answers)
+                        usual = default_steps(len(learned), padded_tokens(rows), pretrained=base is None)
+                        steps = settings.max_steps or usual
+                        bar.update(task, total=len(folds) * steps)
                     held_rows, training, hidden = [rows[at] for at in held], [rows[at] for at in rest], None
                     if base is not None:
                         clear_positions(model, fixed)

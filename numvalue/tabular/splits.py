@@ -31,6 +31,11 @@ class Split(NamedTuple):
     folds: list[Fold]  #: of the others: each model stops early on its own, and the weights are chosen on those
     tenths: list[Fold]  #: of the same rows, so that each is held out once
 
+    @property
+    def held(self) -> np.ndarray:
+        """The folds' held-out rows, fold after fold."""
+        return np.concatenate([held for _, held in self.folds])
+
     @classmethod
     def of(cls, groups: np.ndarray, models: int) -> Self:
         """An interval of 90% needs 9 calibration rows, and one of 95% needs 19."""

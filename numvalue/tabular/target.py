@@ -10,7 +10,7 @@ from scipy.stats import skew
 
 from numvalue.errors import NumValueError, shorten
 from numvalue.numerals import CURRENCY_SIGNS
-from numvalue.tabular.cells import place_of, plain_numbers, respelled, sign_last, split, texts_of
+from numvalue.tabular.cells import first_amount, place_of, plain_numbers, texts_of
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def target_values(cells: pd.Series) -> np.ndarray:
     """Each cell's number. A sign such as $ or % may stand with it, if all cells have the same."""
     values = plain_numbers(cells)
     if values is None:
-        parts = [split(respelled(sign_last(text)), 1) for text in texts_of(cells)]
+        parts = [first_amount(text) for text in texts_of(cells)]
         usual = pd.Series([rest for _, rest in parts]).mode()[0]
         usual = usual if usual in (*CURRENCY_SIGNS, "%") else ""
         values = np.array([found[0] if found and rest in (usual, "+") else np.nan for found, rest in parts])

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from numvalue.tabular.cells import place_of, plain_numbers, respelled, sign_last, split, texts_of
+from numvalue.tabular.cells import first_amount, place_of, plain_numbers, respelled, texts_of
 from numvalue.tabular.marks import AMOUNT
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def _amounts(cells: pd.Series, rows: list[int]) -> np.ndarray:
         return plain
     if not any(AMOUNT.fullmatch(respelled(text)) for text in texts_of(cells.iloc[rows])):
         return np.full(len(cells), np.nan)
-    return np.array([(split(respelled(sign_last(text)), 1)[0] or [np.nan])[0] for text in texts_of(cells)])
+    return np.array([(first_amount(text)[0] or [np.nan])[0] for text in texts_of(cells)])
 
 
 def _is_sum(row: np.ndarray, block: np.ndarray, labelled: bool) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
-from scipy.special import expit, log_expit, logsumexp
+from scipy.special import expit, logsumexp
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -88,13 +88,6 @@ class Mixtures(NamedTuple):
     def centers(self) -> np.ndarray:
         """(N, components): each component's median."""
         return self._to_values(self.means)
-
-    def log_odds(self, values: np.ndarray) -> np.ndarray:
-        """(N,) of the probability that each number is at most its value among `values` (N,)."""
-        away = (_to_z(values, self.unit)[:, None] - self.means) / self.scales
-        below, above = (logsumexp(self.log_weights + log_expit(side * away), 1) for side in (1, -1))
-        odds: np.ndarray = below - above
-        return odds
 
     def quantiles(self, log_odds: np.ndarray) -> np.ndarray:
         """(N, Q) at the levels (Q,). Each lies between the least and the greatest of the components' own."""

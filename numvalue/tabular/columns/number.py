@@ -36,7 +36,7 @@ class Number(Column):
         cls, name: str, cells: pd.Series, texts: list[str], words: Callable[[str, list[str]], Category | Text]
     ) -> Self | None:
         """None unless the cells differ mostly by their numbers. `words` makes the column of the rests."""
-        spelled = {text: respelled(text) for text in texts}
+        spelled = {text: respelled(text) for text in dict.fromkeys(texts)}
         if not (count := _number_count(list(spelled.values()))):
             return None
         for text in (text for text in spelled if "," in text and DECIMAL_COMMA.fullmatch(text)):
@@ -53,10 +53,9 @@ class Number(Column):
 
     @property
     def kind(self) -> str:
-        numbers = "a number" if len(self.scales) == 1 else f"{len(self.scales)} numbers"
         if self.rest.kind != "constant":
-            return f"{numbers} and {self.rest.kind}"
-        return numbers + "".join(f" in {unit}" for unit in self.units or () if unit and len(self.scales) == 1)
+            return f"{self._numbers} and {self.rest.kind}"
+        return self._numbers + "".join(f" in {unit}" for unit in self.units or () if unit and len(self.scales) == 1)
 
     @property
     def fields(self) -> Sequence[Field]:
@@ -109,7 +108,11 @@ class Number(Column):
     @property
     def _like(self) -> str:
         units = " or ".join(shorten(unit) if unit else "no unit" for unit in self.units or ())
-        return f"{'a number' if len(self.scales) == 1 else f'{len(self.scales)} numbers'} with {units}"
+        return f"{self._numbers} with {units}"
+
+    @property
+    def _numbers(self) -> str:
+        return "a number" if len(self.scales) == 1 else f"{len(self.scales)} numbers"
 
 
 def _stacked(texts: list[str], parts: dict[str, tuple[list[float], str]], count: int) -> tuple[np.ndarray, list[str]]:
