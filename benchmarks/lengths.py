@@ -5,8 +5,8 @@ python benchmarks/lengths.py official_sample.json [NAME ...] [--runs runs/length
 It trains and scores each named run that has no result in --out yet, and then writes the page from all that have one.
 A run that was stopped goes on. Two calls with other names may work side by side, each with OMP_NUM_THREADS=1.
 
-Each run gets the steps that take as long as its recipe's own, by step-seconds.json in --out. The script first times
-the step of each run that this file lacks.
+A rival or an ablation gets the steps that take as long as its recipe's own, by step-seconds.json in --out. The script
+first times the steps that this file lacks. A run whose name begins with random- has no hard rows and no chain heads.
 """
 
 import argparse
@@ -22,8 +22,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import numvalue
 from numvalue.cli.tuning import tune_process
+from numvalue.data.nupa.hard import KINDS
+from numvalue.data.nupa.tasks import ALIGNED
 from numvalue.eval import report
-from numvalue.eval.lengths import ALIGNED, items_at, score_longer
+from numvalue.eval.hard import score_hard
+from numvalue.eval.lengths import items_at, score_longer
 from numvalue.eval.plots import RANGE, drawing, length_axis
 from numvalue.studies.page import markdown_table
 from numvalue.training.logs import logged
@@ -37,12 +40,20 @@ ABLATION = {
     "constant-num": {"method.encoder": "constant", "method.rec_weight": 0},
     "one-pass": {"method.projection": False},
 }
-#: By name: the recipe, the seeds and the overrides.
+RANDOM = {"data.nupa.hard_share": 0, "method.place_attention.chain_heads": 0, "method.place_attention.below": 5}
+SEEDS = [42, 1, 2]
+#: The runs that set a budget, by name: the recipe, the seeds, the steps, the overrides, and the runs to compare.
+BASES = {
+    "quick": ("nupa-quick", SEEDS, 2500, {}, RIVALS),
+    "best": ("nupa-best", SEEDS[:1], 11_000, {}, RIVALS),  # an hour on two slow cores
+    "random-quick": ("nupa-quick", SEEDS, 2500, RANDOM, RIVALS | ABLATION),
+    "random-best": ("nupa-best", SEEDS[:1], 20_000, RANDOM, RIVALS),
+}
+#: By name: the base, the seeds and the overrides.
 RUNS = {
-    "quick": ("nupa-quick", [42, 1, 2], {}),
-    **{f"quick-{name}": ("nupa-quick", [42], changes) for name, changes in {**RIVALS, **ABLATION}.items()},
-    "best": ("nupa-best", [42], {}),
-    **{f"best-{name}": ("nupa-best", [42], changes) for name, changes in RIVALS.items()},
+    f"{base}-{name}".rstrip("-"): (base, seeds[:1] if name else seeds, {**overrides, **changes})
+    for base, (_, seeds, _, overrides, others) in BASES.items()
+    for name, changes in {"": {}, **others}.items()
 }
 #: Longer items for each task, by length: of the 14 aligned tasks, and of the others as far as NUPA's buckets go.
 LONGER = {
@@ -55,6 +66,7 @@ LONGER = {
     100: (20, 2),
 }
 SPANS = {"The 14, at 15-20": (15, 20), "The 14, at 40": (40, 40), "The 14, at 100": (100, 100)}
+HARD_LENGTHS, CHAINS = (7, 20, 100), ("chains of 3 to 6", "chains of 10 to 15")
 OFFICIAL = {"Official sample, 3-7": (3, 7), "Official sample, 8-20": (8, 20)}
 
 
@@ -71,18 +83,23 @@ def step_seconds(recipe, overrides, pools=3):
     return min(end - start for start, end in pairwise(times[:: calls * pool])) / pool
 
 
-def equal_time_overrides(out):
-    """By name, the run's overrides with its steps."""
-    path, found = out / "step-seconds.json", {}
+def equal_time_steps(name, out):
+    base, path = RUNS[name][0], out / "step-seconds.json"
+    recipe, _, steps, *_ = BASES[base]
+    if name == base:
+        return steps
     stored = json.loads(path.read_text()) if path.exists() else {"seconds": {}}
     seconds = stored["seconds"]
-    if untimed := {name: run for name, run in RUNS.items() if name not in seconds}:
-        seconds |= {name: step_seconds(recipe, overrides) for name, (recipe, _, overrides) in untimed.items()}
+    if untimed := {name, base} - seconds.keys():
+        seconds |= {each: step_seconds(recipe, RUNS[each][2]) for each in untimed}
         path.write_text(json.dumps({**stored, "machine": describe()}, indent=2) + "\n")
-    for name, (recipe, _, overrides) in RUNS.items():
-        budget = load_recipe(recipe).training.arguments["max_steps"] * seconds[recipe.removeprefix("nupa-")]
-        found[name] = {**overrides, "training.max_steps": int(round(budget / seconds[name], -2))}
-    return found
+    return int(round(steps * seconds[base] / seconds[name], -2))
+
+
+def hard_items(length):
+    """48 of each kind, and twice as many of the `CHAINS`."""
+    cases = numvalue.data.nupa.hard_cases(length=length, per_kind=96)
+    return {kind: items if kind in CHAINS else items[:48] for kind, items in cases.items()}
 
 
 def longer_items(length):
@@ -93,15 +110,18 @@ def longer_items(length):
 
 
 CURVES = {
-    name + ending: {"label": f"{label}, {time}", "color": color, "linestyle": line}
-    for name, time, line in (("quick", "ten minutes", "--"), ("best", "an hour", "-"))
-    for ending, label, color in (("", "numvalue", "C0"), ("-plain", "Plain tokens", "C1"), ("-abacus", "Abacus", "C7"))
+    ("best", "test"): {"label": "numvalue, an hour", "color": "C0"},
+    ("best", "hard"): {"label": "The same, on hard cases", "color": "C3"},
+    ("quick", "test"): {"label": "numvalue, ten minutes", "color": "C0", "linestyle": "--"},
+    ("quick", "hard"): {"label": "The same, on hard cases", "color": "C3", "linestyle": "--"},
+    ("random-best-plain", "test"): {"label": "Plain tokens, an hour", "color": "C1"},
+    ("random-best-abacus", "test"): {"label": "Abacus, an hour", "color": "C7"},
 }
 
 
-def cells(predictions):
-    """By task and length, the right answers and the items."""
-    groups = pd.DataFrame(predictions).groupby(["task", "length"], sort=False)["exact_match"]
+def cells(predictions, key="task"):
+    """By that key and by length, the right answers and the items."""
+    groups = pd.DataFrame(predictions).groupby([key, "length"], sort=False)["exact_match"]
     found = {}
     for (task, length), rights in groups:
         found.setdefault(task, {})[int(length)] = [int(rights.sum()), len(rights)]
@@ -115,7 +135,9 @@ def measure(recipe, overrides, folder, official):
     model, tokenizer = numvalue.load(folder, attn_implementation="eager")
     trained = list(map(json.loads, (folder / report.PREDICTIONS_FILE).read_text(encoding="utf-8").splitlines()))
     longer = score_longer(model, tokenizer, {length: longer_items(length) for length in LONGER}, 128)
-    assert not longer["left_out"]
+    hard = score_hard(model, tokenizer, {length: hard_items(length) for length in HARD_LENGTHS}, 128)
+    (folder / "missed.json").write_text(json.dumps([each for each in hard["predictions"] if not each["exact_match"]]))
+    assert not longer["left_out"] and not hard["left_out"]
     sample = numvalue.evaluate(model, tokenizer, official, tasks="base", min_length=3, max_length=20, batch_size=128)
     last = logged(folder)[-1]
     return {
@@ -124,6 +146,7 @@ def measure(recipe, overrides, folder, official):
         "steps": last["step"],
         "parameters": model.num_parameters(),
         "test": cells(trained + longer["predictions"]),
+        "hard": cells(hard["predictions"], "kind"),
         "official": cells(sample["predictions"]),
     }
 
@@ -132,7 +155,7 @@ def frame_of(results, key):
     rows = [
         (name, seed, task, int(length), *counts)
         for (name, seed), result in results.items()
-        for task, lengths in result[key].items()
+        for task, lengths in result.get(key, {}).items()
         for length, counts in lengths.items()
     ]
     return pd.DataFrame(rows, columns=["name", "seed", "task", "length", "right", "items"])
@@ -143,9 +166,19 @@ def exact_match(frame, *keys):
     return sums["right"] / sums["items"]
 
 
-def over_seeds(frame, low, high):
-    seeds = exact_match(frame[frame["length"].between(low, high)], "name", "seed").groupby("name", sort=False)
+def spread(by_seed):
+    """By name, from a figure for each name and seed."""
+    seeds = by_seed.groupby("name", sort=False)
     return seeds.apply(lambda each: f"{each.mean():.3f}" + f" ± {each.std():.3f}" * (len(each) > 1))
+
+
+def over_seeds(frame, low, high):
+    return spread(exact_match(frame[frame["length"].between(low, high)], "name", "seed"))
+
+
+def at_worst(hard, kind, longest):
+    own = hard[(hard["task"] == kind) & (hard["length"] <= longest)]
+    return spread(exact_match(own, "name", "seed", "length").groupby(["name", "seed"], sort=False).min())
 
 
 def markdown(frame, corner):
@@ -153,22 +186,27 @@ def markdown(frame, corner):
 
 
 def write_page(results, out):
-    test, official = frame_of(results, "test"), frame_of(results, "official")
+    test, official, hard = (frame_of(results, key) for key in ("test", "official", "hard"))
     aligned = test[test["task"].isin(ALIGNED)]
     summary = {
         "Seeds": test.groupby("name", sort=False)["seed"].nunique(),
         "Steps": {name: result["steps"] for (name, _), result in results.items()},
         "41 tasks, 1-7": over_seeds(test, 1, 7),
         **{title: over_seeds(aligned, *span) for title, span in SPANS.items()},
+        **{f"Hard cases, at {length}": over_seeds(hard, length, length) for length in HARD_LENGTHS},
+        **{f"{kind.capitalize()}, worst up to {n}": at_worst(hard, kind, n) for kind in CHAINS for n in (20, 100)},
         **{title: over_seeds(official, *span) for title, span in OFFICIAL.items()},
     }
     parts = [
         "# Trained on lengths up to 7",
         "Exact match by greedy generation, as the mean and standard deviation over seeds. "
         "`benchmarks/lengths.py` has each run's settings, and wrote this page.",
-        markdown(pd.DataFrame(summary), "Run"),
+        markdown(pd.DataFrame(summary).reindex(test["name"].unique()).fillna(""), "Run"),
         "![The 14 aligned tasks by length](by-length.png)",
     ]
+    for name, own in hard.groupby("name", sort=False):
+        grid = exact_match(own, "task", "length").unstack().reindex(KINDS).rename(columns=str)
+        parts += [f"## {name}, on hard cases", markdown(grid.map("{:.2f}".format, "ignore").fillna(""), "Kind")]
     test["bucket"] = list(map(report.bucket, test["task"], test["length"]))
     for name, own in test.dropna().groupby("name", sort=False):
         grid = exact_match(own, "task", "bucket").unstack(sort=False)[list(report.BUCKET_NAMES)]
@@ -179,11 +217,12 @@ def write_page(results, out):
         ]
     (out / "lengths.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     with drawing(out / "by-length.png") as axes:
-        shown = aligned[~aligned["length"].between(15, 19) & ~aligned["name"].str.endswith(tuple(ABLATION))]
-        for name, own in shown.groupby("name", sort=False):
-            axes.plot(exact_match(own, "length").sort_index(), marker="o", markersize=4, **CURVES[name])
+        shown = {"test": aligned[~aligned["length"].between(15, 19)], "hard": hard}
+        for (name, key), style in CURVES.items():
+            if len(own := shown[key][shown[key]["name"] == name]):
+                axes.plot(exact_match(own, "length").sort_index(), marker="o", markersize=4, **style)
         axes.axvspan(1, 7, color="gray", alpha=0.15, label="trained lengths")
-        length_axis(axes, shown["length"])
+        length_axis(axes, shown["test"]["length"])
         axes.set(ylim=RANGE, xlabel="Digits of the operands", ylabel="Exact match on 14 tasks, such as sums")
         axes.figure.legend(loc="outside right upper", frameon=False)
 
@@ -191,20 +230,20 @@ def write_page(results, out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("official", type=Path, help="a file from NUPA's own generator")
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(RUNS)}")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(RUNS)}; or one seed, as in quick-seed1")
     parser.add_argument("--runs", type=Path, default=Path("runs/lengths"))
     parser.add_argument("--out", type=Path, default=Path("results/lengths"))
     options = parser.parse_args()
-    if unknown := set(options.names) - RUNS.keys():
+    if unknown := {name.partition("-seed")[0] for name in options.names} - RUNS.keys():
         parser.error(f"there is no run {', '.join(unknown)}")
     tune_process()
     options.out.mkdir(parents=True, exist_ok=True)
-    overrides = equal_time_overrides(options.out)
     paths = {(name, seed): options.out / f"{name}-seed{seed}.json" for name in RUNS for seed in RUNS[name][1]}
     for (name, seed), path in paths.items():
-        if name in options.names and not path.exists():
-            changes = {**overrides[name], "training.seed": seed}
-            result = measure(RUNS[name][0], changes, options.runs / path.stem, options.official)
+        if {name, path.stem} & set(options.names) and not path.exists():
+            base, _, overrides = RUNS[name]
+            changes = {**overrides, "training.max_steps": equal_time_steps(name, options.out), "training.seed": seed}
+            result = measure(BASES[base][0], changes, options.runs / path.stem, options.official)
             path.write_text(json.dumps(result, separators=",:") + "\n")
     if results := {key: json.loads(path.read_text()) for key, path in paths.items() if path.exists()}:
         write_page(results, options.out)

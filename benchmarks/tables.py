@@ -126,9 +126,8 @@ def cost(data, label):
     name, count, options = COSTS[label]
     table, target, *_ = split(data, name, 1, count)
     if name == "Gifts":
-        table["description"] = sum(
-            " " + np.roll(table["description"].fillna("").to_numpy(object), at) for at in range(5)
-        )
+        texts = table["description"].fillna("").to_numpy(object)
+        table["description"] = list(map(" ".join, zip(*(np.roll(texts, at) for at in range(5)), strict=True)))
     start = time.perf_counter()
     model = numvalue.NumValueRegressor(**options).fit(table, target)
     middle = time.perf_counter()

@@ -103,18 +103,21 @@ def make_model(make_backbone, base_tokenizer):
             model.fit_numbers([f"{n} and -{n}" for n in range(100)])
         if model.config.place_attention:  # at zero, where it starts, this would hide a wrong state
             torch.nn.init.normal_(model.num_projection.top.linear.weight, std=0.3)
+            if model.num_attention.gates is not None:
+                torch.nn.init.normal_(model.num_attention.gates, std=0.15)
         return model
 
     return make
 
 
+#: Of two heads, "one pass" so has a chain head, and "place attention" a global one.
 MODELS = {
     "gru": {},
     "place values": {"encoder": "mlp", "place_values": True},
     "emitted places": {"encoder": "mlp", "place_values": True, "emitted_places": True},
     "place attention": {"encoder": "mlp", "place_attention": True},
     "measurements": {"encoder": "quantile", "given_digits": False, "heads": {"mixture": 1}},
-    "one pass": {"encoder": "mlp", "place_attention": True, "projection": False},
+    "one pass": {"encoder": "mlp", "place_attention": {"global_heads": 0, "left_heads": 0}, "projection": False},
 }
 
 

@@ -10,7 +10,7 @@ from numvalue.cli.shared import AsJson, Plugins, Source, load, print_results
 from numvalue.cli.tables import print_scores
 from numvalue.console import stderr
 from numvalue.errors import NumValueError
-from numvalue.folders import claimed, new_folder, unused
+from numvalue.folders import claimed, new_folder, read_json, unused
 
 if TYPE_CHECKING:
     from numvalue.data.corpus import Corpus
@@ -93,8 +93,24 @@ def command(
             folder.rmdir()
         raise
     if processes.is_main():
+        _add_trained_lengths(results, Path(run), folder)
         print_results(results, as_json)
         stderr.print(f"Scored {results['items']} of {results['items_offered']} items. The predictions are in {folder}")
+
+
+def _add_trained_lengths(results: dict[str, Any], run: Path, out: Path) -> None:
+    """Where the run's own results have them, with the plot that shows them."""
+    from numvalue.eval import report
+    from numvalue.training import record
+
+    try:
+        stored = read_json(run / report.RESULTS_FILE, report.FORMAT_VERSION, "cannot be read")
+    except NumValueError:  # a checkpoint has none, and those of raw text are of another format
+        return
+    if lengths := stored.get("trained_lengths"):
+        results["trained_lengths"] = lengths
+        report.save(results, out)
+        record.write_plot(out, results)
 
 
 def _score_text(

@@ -55,7 +55,7 @@ def one_process(command: str) -> None:
 
 
 def print_results(results: dict[str, Any], as_json: bool) -> None:
-    from numvalue.eval import lengths, report
+    from numvalue.eval import hard, lengths, report
 
     if as_json:
         return print(json.dumps(report.without_predictions(results), indent=2))
@@ -64,7 +64,9 @@ def print_results(results: dict[str, Any], as_json: bool) -> None:
     else:
         Console().print(report.table(results))
         print(report.headline(results))
-        if "longer" in results:
+        if any(results.get("trained_lengths", ())):
             Console().print("", lengths.table(results))
+        if results.get("hard", {}).get("items"):
+            Console().print(hard.table(results["hard"]))
     for line in report.against_untouched(results):
         print(line)

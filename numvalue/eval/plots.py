@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -71,21 +72,22 @@ def length_axis(axes: Axes, shown: Iterable[int]) -> None:
         axes.set_xscale("log")
         axes.set_xticks(lengths, list(map(str, lengths)))
         axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_xlabel("Length of the operands")
+    axes.set_xlabel("Length of the longest number")
 
 
-def draw_run(results: dict[str, Any], trained: tuple[int, int] | None, path: Path) -> None:
-    """`trained` is the least and the greatest length trained on, if known. A mean over fewer tasks is hollow."""
+def draw_run(results: dict[str, Any], path: Path) -> None:
+    """The `trained_lengths` are shaded, and a mean over fewer tasks is hollow."""
     found = curves(results)
     with drawing(path) as axes:
-        for (label, curve), marker in zip(found.items(), "os", strict=False):
+        for (label, curve), marker in zip(found.items(), "os^", strict=False):
             means = curve["exact_match"]
             (line,) = axes.plot(means, marker=marker, markersize=5, label=label)
             axes.plot(means[~curve["whole"]], marker, markersize=5, color=line.get_color(), markerfacecolor="white")
         if not all(curve["whole"].all() for curve in found.values()):
             axes.plot([], "o", markersize=5, color="gray", markerfacecolor="white", label="only some of them")
-        if trained is not None:
-            axes.axvspan(trained[0] - 0.1, trained[1] + 0.1, color="gray", alpha=0.15, label="trained lengths")
+        for at, (_, run) in enumerate(groupby(enumerate(results["trained_lengths"]), lambda each: each[1] - each[0])):
+            span, label = [length for _, length in run], None if at else "trained lengths"
+            axes.axvspan(span[0] - 0.1, span[-1] + 0.1, color="gray", alpha=0.15, label=label)
         length_axis(axes, next(iter(found.values())).index)
         axes.set(ylim=RANGE, ylabel="Exact match")
         axes.figure.legend(loc="outside right upper", frameon=False)

@@ -18,7 +18,9 @@ from numvalue.folders import write_json, writing
 FORMAT_VERSION = 1
 METRICS = ["exact_match", "digit_match", "dlength"]
 RESULTS_FILE, PREDICTIONS_FILE = "results.json", "predictions.jsonl"
-LONGER_FILE, PLOT_FILE = "predictions-longer.jsonl", "by-length.png"
+PLOT_FILE = "by-length.png"
+#: The fields of a run's results that have predictions of their own, and their files.
+PART_FILES = {"longer": "predictions-longer.jsonl", "hard": "predictions-hard.jsonl"}
 
 # NUPA's buckets, by their greatest length, for tasks of the short group (True) and of the long one.
 _BUCKETS = {True: {"S": 4, "M": 8, "L": 14, "XL": 20}, False: {"S": 10, "M": 20, "L": 60, "XL": 100}}
@@ -64,11 +66,12 @@ def summarize(predictions: list[dict[str, Any]], **counts: int) -> dict[str, Any
 
 def without_predictions(results: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in results.items() if key != "predictions"}
-    return kept | ({"longer": without_predictions(kept["longer"])} if "longer" in kept else {})
+    return kept | {part: without_predictions(kept[part]) for part in PART_FILES if part in kept}
 
 
 def save(results: dict[str, Any], folder: Path) -> None:
-    for name, part in ((PREDICTIONS_FILE, results), (LONGER_FILE, results.get("longer", {}))):
+    parts = {name: results.get(part, {}) for part, name in PART_FILES.items()}
+    for name, part in {PREDICTIONS_FILE: results, **parts}.items():
         if not part.get("predictions"):
             (folder / name).unlink(missing_ok=True)
             continue

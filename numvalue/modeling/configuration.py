@@ -15,7 +15,7 @@ from numvalue.modeling.outputs import NumValueOutput
 from numvalue.modeling.wrapper import WrapperConfig
 from numvalue.numerals import GRAMMAR_VERSION
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INSTALL_COMMAND = "pip install PATH_OR_GIT_URL"
 
 _STUB_MODULE = "modeling_numvalue"
@@ -74,6 +74,8 @@ class NumValueConfig(WrapperConfig):
     ) -> None:
         check_version("The checkpoint's format_version", format_version, FORMAT_VERSION)
         check_version("The checkpoint's grammar_version", grammar_version, GRAMMAR_VERSION)
+        if format_version < 3 and isinstance(place_attention, Mapping):  # those formats had no such heads
+            place_attention = {"chain_heads": 0, **place_attention}
         options = saved_options(locals())
         options.update(encoder_options=dict(encoder_options or {}), place_values=place_values or not num_token)
         options.update(plain({"losses": {} if losses is None else losses, "cross_entropy": cross_entropy}))

@@ -94,7 +94,8 @@ class PlaceOptions(BaseModel):
     relative_length: StrictBool = True
     global_heads: NonNegativeInt = 1
     left_heads: NonNegativeInt = 1
-    below: NonNegativeInt = 5
+    chain_heads: NonNegativeInt = 1
+    below: NonNegativeInt = 3
     above: NonNegativeInt = 2
 
     @classmethod

@@ -17,12 +17,13 @@ method:
   name: numvalue
   encoder: constant  # f(x) of a 100-digit number would be new to the model
   projection: false  # one pass, and so more steps
-  place_attention: {optional: true, global_heads: 2}
+  place_attention: {optional: true, global_heads: 2, chain_heads: 2}
 data:
   nupa:
     tasks: base
     min_length: 1
     max_length: 7
+    hard_share: 0.4  # random digits almost never give a long carry
     # Scores count all tasks alike. Training spends most on those that are learned late, but within the hour.
     task_weights:
       add: 2.5

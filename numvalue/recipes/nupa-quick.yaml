@@ -24,6 +24,7 @@ data:
     tasks: base
     min_length: 1
     max_length: 7
+    hard_share: 0.4  # random digits almost never give a long carry
     # Scores count all tasks alike. Training spends little on those that this budget cannot learn,
     # and less on those that it learns at once.
     task_weights:

@@ -47,6 +47,10 @@ def write_page(study: Study, found: Found, folder: Path, name: str) -> str:
     if any(run.parameters for runs in done.values() for run in runs.values()):
         header.append("Parameters")
         rows = [[*row, _size(runs)] for row, runs in zip(rows, done.values(), strict=True)]
+    if any(run.hard is not None for runs in done.values() for run in runs.values()):
+        header.append("Hard cases")
+        for row, runs in zip(rows, done.values(), strict=True):
+            row.append(_spread([run.hard for run in runs.values()], ".3f"))
     parts = [f"# {_text(study.title or name)}", markdown_table(header, rows)]
     if study.longer:
         parts += _longer(study, done)

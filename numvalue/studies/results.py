@@ -76,6 +76,7 @@ class Result(BaseModel):
     curve: dict[int, float]  #: the periodic exact match, by step
     test: Scores
     longer: Scores | None
+    hard: float | None = None  #: exact match on NUPA's hard cases, at the greatest trained length
 
 
 def mape(predictions: Iterable[dict[str, Any]]) -> float | None:

@@ -71,4 +71,5 @@ def _measure(trial: Trial, out: Path) -> results.Result:
         curve={entry["step"]: entry["eval_exact_match"] for entry in log if "eval_exact_match" in entry},
         test=results.Scores.of(run.results["predictions"]),
         longer=None if longer is None else results.Scores.of(longer),
+        hard=run.results.get("hard", {}).get("exact_match"),
     )

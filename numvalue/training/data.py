@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from random import Random
@@ -18,8 +18,10 @@ from numvalue import processes
 from numvalue.data import Example, nupa, read
 from numvalue.data.example import as_chat, context_of
 from numvalue.data.files import name_of
+from numvalue.data.nupa.tasks import ALIGNED
 from numvalue.errors import NumValueError
-from numvalue.eval.lengths import ALIGNED, items_at
+from numvalue.eval.hard import Cases
+from numvalue.eval.lengths import items_at
 from numvalue.eval.selection import length_of
 from numvalue.inference.rows import Row
 from numvalue.losses.targets import IGNORE
@@ -28,7 +30,7 @@ from numvalue.training.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 _VOCABULARY_SAMPLE = 10_000
-_LONGER_PER_LENGTH = 5
+_LONGER_PER_LENGTH, _HARD_PER_KIND = 5, 16
 _MOST_EXCLUDED = 100_000  # in a row: the stream then has nothing else left
 
 
@@ -52,7 +54,10 @@ class Splits:
 
         test = None if settings.file is None else shaped(read(settings.file, **columns))
         if data.file is None:
-            options = {**data.nupa.model_dump(exclude={"task_weights"}), "per_length": settings.per_length}
+            options = {
+                **data.nupa.model_dump(exclude={"task_weights", "hard_share"}),
+                "per_length": settings.per_length,
+            }
             periodic = _sample(nupa.generate(split="validation", **options), settings.periodic_items)
             return cls(recipe, None, shaped(periodic), test or shaped(nupa.generate(split=settings.split, **options)))
 
@@ -67,14 +72,27 @@ class Splits:
         return cls(recipe, train, _sample(test, settings.periodic_items), test, seen)
 
     @property
-    def trained_lengths(self) -> tuple[int, int] | None:
-        """The least and the greatest of the NUPA stream."""
+    def trained_lengths(self) -> list[int]:
+        """Empty for a calculator, whose made-up questions are not among these examples."""
         options = self.recipe.data.nupa
-        return (options.min_length, options.max_length) if self.train is None else None
+        if self.recipe.method.name == "calculator":
+            return []
+        if self.train is None:
+            return list(range(options.min_length, options.max_length + 1))
+        return sorted(set(map(length_of, self.train)))
+
+    def hard(self, longer: Iterable[int]) -> Cases:
+        """The hard cases of the stream's tasks, at its greatest length and at the `longer` ones."""
+        data, settings, found = self.recipe.data, self.recipe.eval, {}
+        options: Any = {"split": settings.split, "per_kind": min(2 * settings.per_length, _HARD_PER_KIND)}
+        for length in (data.nupa.max_length, *longer) if self.train is None else ():
+            if cases := nupa.hard_cases(length=length, tasks=data.nupa.tasks, **options):
+                found[length] = {kind: list(map(as_chat, own)) if data.chat else own for kind, own in cases.items()}
+        return found
 
     def longer(self) -> dict[int, list[Example]]:
         """The stream's tasks at each longer length that the test set lacks."""
-        if self.trained_lengths is None:
+        if self.train is not None:
             return {}
         data, settings = self.recipe.data, self.recipe.eval
         count = settings.longer_per_length or min(settings.per_length, _LONGER_PER_LENGTH)

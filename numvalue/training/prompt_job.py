@@ -14,6 +14,7 @@ from numvalue.data import Example
 from numvalue.data.tables import MissingColumn
 from numvalue.errors import NumValueError, explaining, shorten
 from numvalue.eval import report
+from numvalue.eval.hard import score_hard
 from numvalue.eval.lengths import score_longer
 from numvalue.eval.quantities import NUMERIC, true_value
 from numvalue.eval.runner import answer
@@ -75,10 +76,13 @@ class PromptJob(Job):
         splits = self.splits
         if not splits.test:
             return None
-        results = self.measure(model, tokenizer, batch_size) | {"seen_in_training": splits.seen}
+        results = self.measure(model, tokenizer, batch_size)
+        results |= {"seen_in_training": splits.seen, "trained_lengths": splits.trained_lengths}
         if self._longer and (items := splits.longer()):
             results["longer"] = score_longer(model, tokenizer, items, batch_size)
-        processes.on_main(lambda: record.write_plot(folder, results, splits.trained_lengths))
+        if cases := splits.hard(map(int, results.get("longer", {}).get("by_length", ()))):
+            results["hard"] = score_hard(model, tokenizer, cases, batch_size)
+        processes.on_main(lambda: record.write_plot(folder, results))
         return results
 
 

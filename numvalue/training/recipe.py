@@ -193,6 +193,7 @@ class Nupa(Section):
     max_length: int = 7
     sig: Sig = "official"
     task_weights: dict[str, float] = {}
+    hard_share: Share = 0.0
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -16,7 +16,7 @@ from numvalue import processes
 from numvalue.data.corpus import files_of
 from numvalue.data.files import paths_of
 from numvalue.errors import NumValueError, explaining
-from numvalue.eval.report import LONGER_FILE, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, against_untouched, headline
+from numvalue.eval.report import PART_FILES, PLOT_FILE, PREDICTIONS_FILE, RESULTS_FILE, against_untouched, headline
 from numvalue.folders import drafted, filling, in_use, naming_full_disk, read_json, write_json, writing
 from numvalue.lora.record import hub_id
 from numvalue.modeling.card import ANY_NAME, CARD_FILE, usage
@@ -116,14 +116,14 @@ def save_model(folder: Path, model: PreTrainedModel, tokenizer: PreTrainedTokeni
     with watching_disk(folder), filling(folder, MODEL_MARKS) as draft:
         model.save_pretrained(draft)  # not trainer.save_model, which adds a pickle
         tokenizer.save_pretrained(draft)
-        for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, LONGER_FILE, PLOT_FILE, *MODEL_MARKS):
+        for name in (CARD_FILE, RESULTS_FILE, PREDICTIONS_FILE, *PART_FILES.values(), PLOT_FILE, *MODEL_MARKS):
             (folder / name).unlink(missing_ok=True)
 
 
-def write_plot(folder: Path, results: dict[str, Any], trained: tuple[int, int] | None) -> None:
+def write_plot(folder: Path, results: dict[str, Any]) -> None:
     from numvalue.eval.plots import draw_run  # matplotlib is slow to import, and only one process needs it
 
-    draw_run(results, trained, folder / PLOT_FILE)
+    draw_run(results, folder / PLOT_FILE)
 
 
 def write_card(folder: Path, recipe: Recipe, steps: int, results: dict[str, Any] | None) -> None:

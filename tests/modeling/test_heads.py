@@ -95,7 +95,7 @@ def test_a_head_is_saved_and_loaded(model, encode, tmp_path, dtype):
 
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=dtype)
 
-    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 3
     assert_close(loaded.num_size.state_dict(), model.num_size.state_dict())
     predictions = [each(**encode(*ROWS)).head_predictions for each in (loaded, model)]
     assert_close(*predictions, atol=1e-6 if dtype is torch.float32 else 0.05, rtol=0)

@@ -87,7 +87,7 @@ def test_what_was_fitted_survives_casting_and_reloading(make_backbone, base_toke
     again = numvalue.load(tmp_path / "out")[0]
     assert medians(again) == medians(model) and medians(model)[0] != medians(model)[1]
     assert medians(again.to(torch.bfloat16)) == pytest.approx([1234567.19] * 2, abs=0.1)
-    assert again.config.format_version == 2
+    assert again.config.format_version == 3
 
 
 def test_the_backbone_gets_each_given_num_alone(make_model, encode):

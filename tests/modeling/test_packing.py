@@ -11,7 +11,7 @@ OPTIONS = {
     "gru": {},
     "emitted places": {"encoder": "mlp", "place_values": True, "emitted_places": True},
     "place attention": {"encoder": "mlp", "place_attention": True},
-    "one pass": {"encoder": "mlp", "place_attention": True, "projection": False},
+    "one pass": {"encoder": "mlp", "place_attention": {"global_heads": 0, "left_heads": 0}, "projection": False},
     "heads and losses": {"heads": {"size": 1}, "losses": {"ntl_was": 1, "ntl_number": 1}},
     "no num": {"num_token": False},
 }

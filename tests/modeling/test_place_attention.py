@@ -93,7 +93,7 @@ def test_a_number_takes_one_position(make_model, tokenizer):
 
 
 def test_the_bias_equals_a_plain_computation(make_backbone, make_model, tokenizer):
-    model = make_model(make_backbone(**FOUR_HEADS), place_attention={"below": 2, "above": 1})
+    model = make_model(make_backbone(**FOUR_HEADS), place_attention={"below": 2, "above": 1, "chain_heads": 0})
     torch.nn.init.normal_(model.num_attention.tables, std=0.1)
     ids = torch.tensor([tokenizer.encode("1234567 + 1.5e2 =")])
     #          <num> 1  2  3  4  5  6  7  +  <num> 1  .  5  e  2  =

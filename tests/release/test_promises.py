@@ -127,4 +127,4 @@ def test_a_released_recipe_is_written_in_the_newest_format_with_all_that_it_said
     assert load_recipe("again/recipe.yaml") == load_recipe(f"{name}/recipe.yaml", {"training.max_steps": 1})
     assert list(json.loads(Path("again/results.json").read_text())["longer"]["by_length"]) == ["10", "15", "20"]
     assert (keys == old_keys and config.keys() >= old_config.keys()) == (name == "run")
-    assert config["format_version"] == 2 and "format_version: 2" in Path("again/recipe.yaml").read_text()
+    assert config["format_version"] == 3 and "format_version: 2" in Path("again/recipe.yaml").read_text()

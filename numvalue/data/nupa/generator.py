@@ -6,6 +6,7 @@ whatever the seeds and sizes are.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from itertools import accumulate, chain, product
 from random import Random
@@ -14,8 +15,9 @@ from typing import Literal, get_args
 from numvalue.data.example import Example
 from numvalue.data.nupa import notation
 from numvalue.data.nupa.answers import Sig, solve
+from numvalue.data.nupa.hard import KINDS, Kind, training_operands
 from numvalue.data.nupa.operands import draw_operands
-from numvalue.data.nupa.tasks import Task, select_tasks
+from numvalue.data.nupa.tasks import ALIGNED, Task, select_tasks
 from numvalue.errors import NumValueError
 
 Split = Literal["train", "validation", "test"]
@@ -49,17 +51,14 @@ def cells(
 ) -> Iterator[list[Example]]:
     """The items of `generate`, drawn one task and length at a time. The options are checked at once."""
     _check_options(min_length, max_length, sig)
-    if split not in get_args(Split):
-        raise NumValueError(f"split is {split!r}. Choose from: {', '.join(get_args(Split))}.")
-    if per_length < 1:
-        raise NumValueError(f"per_length is {per_length}. Ask for at least 1.")
+    _check_sample(split, "per_length", per_length)
 
     def cell(task: Task, size: int) -> list[Example]:
         rng = Random(f"{seed} {split} {task.name} {size}")
         found: dict[str, Example] = {}
         misses = 0
         while len(found) < per_length and misses < _PATIENCE:
-            example = _draw(task, size, rng, split, sig)
+            example = _item(task, *draw_operands(task, size, rng, training=split == "train"), split, sig)
             misses += 1
             if example and example.length == size and example.prompt not in found:
                 found[example.prompt], misses = example, 0
@@ -68,21 +67,49 @@ def cells(
     return (cell(task, size) for task, size in product(select_tasks(tasks), range(min_length, max_length + 1)))
 
 
+def hard_cases(
+    *, length: int, tasks: str | Sequence[str] = "base", per_kind: int = 24, split: Split = "test", seed: int = 0
+) -> dict[str, list[Example]]:
+    """By kind, `per_kind` distinct items whose longer operand has `length` digits, from the aligned `tasks`.
+
+    A kind has fewer, or is left out, where the length is too short for it.
+    """
+    _check_options(length, length, "official")
+    _check_sample(split, "per_kind", per_kind)
+
+    def cell(name: str, kind: Kind) -> list[Example]:
+        rng, found = Random(f"{seed} {split} {name} {length}"), dict[str, Example]()
+        own = [task for task in select_tasks(tasks) if kind.suits(task) and task.a in kind.tested_on]
+        for index in range(per_kind if own else 0):
+            turn, task = index // len(own), own[index % len(own)]
+            for _ in range(_PATIENCE // 4):
+                pair = kind.operands(task, length, rng, turn)
+                if pair and (example := _item(task, *pair, split)) and example.prompt not in found:
+                    found[example.prompt] = replace(example, length=length)
+                    break
+        return list(found.values())
+
+    return {name: items for name, kind in KINDS.items() if (items := cell(name, kind))}
+
+
 def stream(
     *,
     tasks: str | Sequence[str] = "base",
     min_length: int = 1,
     max_length: int = 7,
     task_weights: Mapping[str, float] | None = None,
+    hard_share: float = 0.0,
     seed: int | str = 0,
     sig: Sig = "official",
 ) -> Iterator[Example]:
     """Training items without end, with nominal lengths drawn evenly. Short items recur.
 
     `task_weights` says how often an operation or a task is drawn, against 1 for the others. Of two entries
-    that cover a task, the later holds.
+    that cover a task, the later holds. `hard_share` of the aligned tasks' items are drawn as `hard_cases` are.
     """
     _check_options(min_length, max_length, sig)
+    if not 0 <= hard_share < 1:
+        raise NumValueError(f"hard_share is {hard_share}. Give a share from 0 to below 1, such as 0.4.")
     chosen, rng = select_tasks(tasks), Random(f"{seed} stream")
     weights = {}
     for name, weight in (task_weights or {}).items():
@@ -94,7 +121,10 @@ def stream(
     def items() -> Iterator[Example]:
         while True:
             (task,) = rng.choices(chosen, cum_weights=cumulative)
-            example = _draw(task, rng.randint(min_length, max_length), rng, "train", sig)
+            size = rng.randint(min_length, max_length)
+            hard = hard_share and task.name in ALIGNED and rng.random() < hard_share
+            pair = training_operands(task, size, rng) if hard else draw_operands(task, size, rng, training=True)
+            example = _item(task, *pair, "train", sig)
             if example and min_length <= (example.length or 0) <= max_length:
                 yield example
 
@@ -110,9 +140,15 @@ def _check_options(min_length: int, max_length: int, sig: str) -> None:
         raise NumValueError(f"sig is {sig!r}. Choose 'official' or 'correct'.")
 
 
-def _draw(task: Task, size: int, rng: Random, split: Split, sig: Sig) -> Example | None:
-    """One item, or None if it belongs to another split."""
-    a, b = draw_operands(task, size, rng, training=split == "train")
+def _check_sample(split: str, name: str, count: int) -> None:
+    if split not in get_args(Split):
+        raise NumValueError(f"split is {split!r}. Choose from: {', '.join(get_args(Split))}.")
+    if count < 1:
+        raise NumValueError(f"{name} is {count}. Ask for at least 1.")
+
+
+def _item(task: Task, a: str, b: str, split: Split, sig: Sig = "official") -> Example | None:
+    """None if it belongs to another split."""
     prompt = task.prompt(a, b)
     if split_of(prompt) != split:
         return None

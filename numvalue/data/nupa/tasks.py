@@ -114,3 +114,9 @@ def select_tasks(names: str | Sequence[str]) -> list[Task]:
     if not chosen:
         raise NumValueError("The list of NUPA tasks is empty. Name at least one, or 'base'.")
     return [task for task in TASKS.values() if task.name in chosen]
+
+
+#: The 14 tasks whose answer follows the operands place by place.
+ALIGNED = frozenset(
+    task.name for task in select_tasks("add,sub,max,min,digit_max,digit_min,digit_add") if task.a in (INTEGER, FLOAT)
+)

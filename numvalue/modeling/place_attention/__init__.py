@@ -13,7 +13,9 @@ the 3 of the answer 322. That 3 is the query, and the next digit's *partners* ar
 2. `attention.py` sorts each pair of a query and a key by d, the key's place less the query's. Each head of each layer
    has a learned bias for each d near 0. A token predicts the digit one place below its own, so the partners are at
    d = -1, and the carry comes from d = -2. Among the keys with one d, ordinary attention picks.
-3. `bias.py` adds that bias to the attention mask of any backbone. `support.py` tries whether a backbone can take it.
+   A carry can come from further down: `chains.py` has the heads that search for it.
+3. `bias.py` adds that bias to the attention mask of any backbone, and `blocks.py` keeps a long row's from ever being
+   whole. `support.py` tries whether a backbone can take it.
 
 The model meets it twice: `build_inputs.py` calls `PlaceAttention`, and `parts/projection.py` calls `LengthPredictor`.
 """

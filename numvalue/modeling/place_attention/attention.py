@@ -1,11 +1,12 @@
 """Place attention's weights, and how they become the backbone's positions and bias.
 
 With d the place of a key that is a digit, less the query's place, each head has a learned bias for each d near 0.
-What it does with the digits further away makes three kinds of head:
+What it does with the digits further away makes four kinds of head:
 
 - A *local* head does not see them.
 - A *global* head sees them all, but the far ones on each side weigh together as one.
 - A *left* head is local, and counts places from each number's first digit, for tasks that align at the left.
+- A *chain* head searches them for the place that decides a carry: see `chains.py`.
 
 As keys, words and `<num>` get no bias, and exponents share one. With `shared_position`, a number's tokens share
 one position, so a longer number moves nothing after it.
@@ -19,7 +20,9 @@ from torch.nn import functional as F
 
 from numvalue.modeling.backbone.inputs import BackboneInputs, History
 from numvalue.modeling.configuration import NumValueConfig
-from numvalue.modeling.place_attention.bias import GAIN, KEYWORD, Bias, check_implementation
+from numvalue.modeling.place_attention.bias import GAIN, KEYWORD, Bias, LongBias, check_implementation
+from numvalue.modeling.place_attention.blocks import MOST_AT_ONCE
+from numvalue.modeling.place_attention.chains import GATES, Columns, Search
 from numvalue.modeling.place_attention.digit_roles import E_MARK, OPENING, ROLES, DigitRoles, RoleReader
 from numvalue.modeling.workarounds import eager, of_any_size
 
@@ -35,7 +38,8 @@ class PositionsAndBias(NamedTuple):
     """The `adjust` of `BackboneInputs`: from the tokens' roles to the backbone's positions and bias."""
 
     options: Options
-    tables: Tensor | None  #: those of `Bias`
+    tables: Tensor | None  #: this and the next are those of `Bias`
+    gates: Tensor | None
 
     def __call__(self, inputs: BackboneInputs, backbone: Any) -> dict[str, Any]:
         check_implementation(backbone)
@@ -46,28 +50,52 @@ class PositionsAndBias(NamedTuple):
             positions = (mask.long().cummax(1).values.cumsum(1)[:, -count:] - 1).clamp(min=0)
         if self.options["shared_position"]:
             positions = positions - roles.merged[:, -count:]
-        bias = {} if self.tables is None else {KEYWORD: self._bias(self.tables, roles, count, inputs.document_starts)}
-        return {"attention_mask": mask, "position_ids": positions, **bias}
+        arguments: dict[str, Any] = {"attention_mask": mask, "position_ids": positions}
+        if self.tables is None:
+            return arguments
+        pairs, keys = _Pairs(self, self.tables, roles, inputs.document_starts), roles.part.shape[1]
+        if count > MOST_AT_ONCE:
+            return {**arguments, KEYWORD: LongBias(count, keys, pairs.bias)}
+        bias = pairs.bias(slice(keys - count, keys))
+        return {**arguments, KEYWORD: bias.ready() if count == 1 and not torch.is_grad_enabled() else bias}
 
-    def _bias(self, tables: Tensor, roles: DigitRoles, count: int, document_starts: Tensor | None) -> Bias:
-        _, heads, _, size = tables.shape
-        local, global_, left = _head_counts(self.options, heads)
-        by_place, from_left = _buckets(torch.stack([roles.place, -roles.rank]), roles, count, self.options)
-        apart = None
-        if document_starts is not None:
-            documents = document_starts.to(by_place.device).cumsum(1)[:, None]
-            apart = documents[..., None] != documents[:, :, None]
-            by_place = by_place.masked_fill(apart, _NO_BIAS)
+
+class _Pairs:
+    """Sorts the pairs of some queries and all keys into buckets. It keeps only what grows with the keys."""
+
+    def __init__(self, weights: PositionsAndBias, tables: Tensor, roles: DigitRoles, starts: Tensor | None) -> None:
+        self.options, self.tables, self.gates, self.roles = weights.options, tables, weights.gates, roles
+        self.places, self.is_digit = torch.stack([roles.place, -roles.rank]), roles.is_digit[:, None]
+        self.others = torch.where(roles.part >= E_MARK, _OF_EXPONENT, _NO_BIAS)[:, None]
+        self.documents = None if starts is None else starts.to(roles.part.device).cumsum(1)
+        self.columns = None if self.gates is None else Columns.of(roles, self.places[0], self.documents)
+
+    def bias(self, queries: slice) -> Bias:
+        _, heads, _, size = self.tables.shape
+        local, global_, left, chain = _head_counts(self.options, heads)
+        below, above = self.options["below"], self.options["above"]
+        d = (self.places[:, :, None] - self.places[:, :, queries, None]).clamp_(-below - 1, above + 1)
+        by_d = d.new_tensor([_FAR_BELOW, *range(_NEAR, _NEAR + below + above + 1), _FAR_ABOVE])
+        buckets = list(by_d[d.add_(below + 1)].where(self.is_digit, self.others)[:, :, None])  # each (B, 1, Q, K)
+        apart, search = None, None
+        if self.documents is not None:
+            apart = self.documents[:, None, queries, None] != self.documents[:, None, None]
+            buckets[0] = buckets[0].masked_fill(apart, _NO_BIAS)
         # Far digits are hidden. A global head instead gets -log(their count), so that together they weigh as one.
-        far = torch.arange(_FAR_BELOW, _NEAR, device=by_place.device)[:, None, None]
-        seen = (by_place == far).tril_(by_place.shape[3] - count).sum(3)  # (B, 2, Q)
-        offsets = torch.zeros(len(seen), heads, count, size, device=seen.device)
+        far = torch.arange(_FAR_BELOW, _NEAR, device=d.device)[:, None, None]
+        seen = (buckets[0] == far).tril_(queries.start).sum(3)  # (B, 2, Q)
+        offsets = torch.zeros(len(seen), heads, seen.shape[2], size, device=d.device)
         offsets[..., _FAR_BELOW:_NEAR] = _HIDDEN
         offsets[:, local : local + global_, :, _FAR_BELOW:_NEAR] = -seen.clamp(min=1).log().mT[:, None]
+        if self.columns is not None:
+            search = self.columns.searched(self.roles, self.places[0], queries)
+            buckets.append(torch.where(search.seen, _NEAR, self.others.masked_fill(self.is_digit, _FAR_BELOW)[:, None]))
         if torch.is_grad_enabled():  # in training, each batch has other sizes
-            by_place, from_left = (of_any_size(each, 0, 2, 3) for each in (by_place, from_left))
-            offsets = of_any_size(offsets, 0, 2)
-        return Bias((by_place, from_left), (local + global_, left), offsets, tables, apart)
+            buckets, offsets = [of_any_size(each, 0, 2, 3) for each in buckets], of_any_size(offsets, 0, 2)
+            if search is not None:
+                search = Search(of_any_size(search.pairs, 0, 2), *(of_any_size(each, 0, 2, 3) for each in search[1:]))
+        groups = (local + global_, left, chain)[: len(buckets)]
+        return Bias(tuple(buckets), groups, offsets, self.tables, apart, search, self.gates)
 
 
 def attention_shape(config: Any) -> tuple[int, int]:
@@ -76,20 +104,12 @@ def attention_shape(config: Any) -> tuple[int, int]:
     return text.num_hidden_layers, text.num_attention_heads
 
 
-def _head_counts(options: Options, heads: int) -> tuple[int, int, int]:
-    """Local, global and left, in the order in which they stand. A left head never takes the last local one."""
+def _head_counts(options: Options, heads: int) -> tuple[int, int, int, int]:
+    """Local, global, left and chain, in the order in which they stand. The last two leave at least one local head."""
     global_ = min(options["global_heads"], heads)
     left = min(options["left_heads"], max(heads - global_ - 1, 0))
-    return heads - global_ - left, global_, left
-
-
-def _buckets(places: Tensor, roles: DigitRoles, count: int, options: Options) -> Tensor:
-    """(G, B, 1, Q, K) for the last `count` tokens as queries, from G ways (G, B, K) of counting places."""
-    below, above = options["below"], options["above"]
-    table = places.new_tensor([_FAR_BELOW, *range(_NEAR, _NEAR + below + above + 1), _FAR_ABOVE])
-    d = (places[:, :, None] - places[:, :, -count:, None]).clamp_(-below - 1, above + 1)
-    others = torch.where(roles.part >= E_MARK, _OF_EXPONENT, _NO_BIAS)
-    return table[d.add_(below + 1)].where(roles.is_digit[:, None], others[:, None])[:, :, None]
+    chain = min(options["chain_heads"], max(heads - global_ - left - 1, 0))
+    return heads - global_ - left - chain, global_, left, chain
 
 
 def _peaked(options: Options, layers: int, heads: int) -> Tensor:
@@ -97,13 +117,14 @@ def _peaked(options: Options, layers: int, heads: int) -> Tensor:
 
     Local heads take d = 0, -1 and -2 in turn in the first layer, and -1, -2 and -3 in the others. Left ones take -1.
     """
-    local, global_, _ = _head_counts(options, heads)
+    local, global_, _, chain = _head_counts(options, heads)
     peaks = -(torch.arange(heads) % 3) - (torch.arange(layers) > 0).long()[:, None]
     peaks[:, local:] = -1
     away = (torch.arange(-options["below"], options["above"] + 1) - peaks[..., None]).abs()
     tables = F.pad(torch.tensor([3, 0.5, -2])[away.clamp(max=2)], (_NEAR, 0))
     tables[:, :local, _OF_EXPONENT] = -2
     tables[:, local : local + global_] = 0
+    tables[:, heads - chain :, _NEAR] = 3  # the one bucket of a search
     return tables
 
 
@@ -113,8 +134,11 @@ class PlaceAttention(nn.Module):
     def __init__(self, config: NumValueConfig) -> None:
         super().__init__()
         self.options: Options = config.place_attention
-        tables = _peaked(self.options, *attention_shape(config))[..., 1:]  # the first bucket has no weight
+        layers, heads = attention_shape(config)
+        tables = _peaked(self.options, layers, heads)[..., 1:]  # the first bucket has no weight
         self.tables = nn.Parameter(tables.contiguous() / GAIN) if self.options["bias"] else None
+        chain = _head_counts(self.options, heads)[3] * self.options["bias"]
+        self.gates = nn.Parameter(torch.zeros(layers, GATES, chain)) if chain else None
         self.vectors = nn.Embedding(_EXPONENT_ROW + 1 + _RANKS + 1, config.embedding_size)
         nn.init.normal_(self.vectors.weight, std=config.embedding_rms / 2)
         self._reader: RoleReader | None = None  # it must wait for `spellings`, which a checkpoint fills last
@@ -133,4 +157,5 @@ class PlaceAttention(nn.Module):
         added = self.vectors(torch.stack([place_row, rank_row])).sum(0) * (roles.part > OPENING)[..., None]
         # Reentrant checkpointing goes back through this once for each layer, so it must save no tensor.
         tables = None if self.tables is None else F.pad(self.tables, (1, 0))[:, :, None]
-        return added, {ROLES: packed}, PositionsAndBias(self.options, tables)
+        gates = None if self.gates is None else self.gates.clone()
+        return added, {ROLES: packed}, PositionsAndBias(self.options, tables, gates)

@@ -21,6 +21,7 @@ from numvalue.numerals import DIGITS, MARKER, MINUS_SIGNS, OPENING_MARKS
 WORD, OPENING, WHOLE, FRACTION, E_MARK, EXPONENT = range(6)
 ROLES = "digit_roles"  #: their name in a `History`
 RECENT = 4  # numbers whose lengths are remembered
+NO_DIGIT, NUM = 0, 11  #: the symbols beside those of the digits, which are 1 to 10
 
 _GOES_ON = {
     OPENING: {OPENING_MARKS: OPENING, DIGITS: WHOLE, ".": FRACTION},
@@ -37,12 +38,14 @@ class DigitRoles(NamedTuple):
     part: Tensor
     rank: Tensor  #: the digits of its number up to and with this token. An exponent counts its own
     merged: Tensor  #: the tokens of the row, up to and with this one, that share an earlier one's position
+    symbol: Tensor  #: one more than the token's last digit, or NO_DIGIT or NUM
     recent: Tensor  #: (B, T, RECENT) the lengths of the latest numbers, from this token's own backwards
 
     @classmethod
     def of(cls, packed: Tensor) -> "DigitRoles":
-        """From (..., 3 + RECENT), the form in which roles are kept, cut and reordered. All zero is a first word."""
-        return cls(packed[..., 0], packed[..., 1], packed[..., 2], packed[..., 3:])
+        """From (..., 4 + RECENT), the form in which roles are kept, cut and reordered. All zero is a first word."""
+        part, rank, merged, symbol = packed[..., :4].unbind(-1)
+        return cls(part, rank, merged, symbol, packed[..., 4:])
 
     @property
     def is_digit(self) -> Tensor:
@@ -69,9 +72,11 @@ class RoleReader:
         # By the part before a token and by its id: the part after it, and the digits that it adds to `rank`.
         self._after: np.ndarray = np.arange(len(after_byte))[:, None].repeat(len(spelled), 1)
         self._digits = np.zeros_like(self._after)
+        self._symbols = np.where(self._opens, NUM, NO_DIGIT)
         for byte in spelled.T:
-            self._after = after_byte[self._after, byte]
-            self._digits += np.isin(byte, list(DIGITS.encode()))
+            self._after, is_digit = after_byte[self._after, byte], np.isin(byte, list(DIGITS.encode()))
+            self._digits += is_digit
+            self._symbols[is_digit] = byte[is_digit] - ord("0") + 1
         parts = np.arange(len(after_byte))[:, None]
         self._inside = (self._after != WORD) & ~self._opens  # whether the token goes on with a number
         self._counts_on = self._inside & ((self._after >= E_MARK) == (parts >= E_MARK))
@@ -88,7 +93,8 @@ class RoleReader:
         latest = None if before is None else before[:, -1]
         tokens, given, earlier, anew = to_host([real.clamp(max=other), lengths, latest, inputs.document_starts])
         opens, given = self._opens[tokens], np.zeros_like(tokens) if given is None else given
-        roles = np.zeros((len(ids), 1 + ids.shape[1], 3 + RECENT), np.int64)
+        roles = np.zeros((len(ids), 1 + ids.shape[1], 4 + RECENT), np.int64)
+        roles[:, 1:, 3] = self._symbols[tokens]
         if before is not None:
             roles[:, 0] = earlier
         for column, (token, new) in enumerate(zip(tokens.T, opens.T, strict=True)):
@@ -99,8 +105,8 @@ class RoleReader:
             this[:, 0] = self._after[move]
             this[:, 1] = last[:, 1] * self._counts_on[move] + self._digits[move]
             this[:, 2] = last[:, 2] + self._inside[move]
-            this[:, 3:] = last[:, 3:]
+            this[:, 4:] = last[:, 4:]
             if new.any():
-                this[new, 3], this[new, 4:] = given[new, column], last[new, 3:-1]
+                this[new, 4], this[new, 5:] = given[new, column], last[new, 4:-1]
         read = upload(roles[:, 1:], ids.device)
         return read if before is None else torch.cat([before.to(ids.device), read], 1)
