@@ -11,8 +11,10 @@ import torch
 from timing import describe, least_seconds, peak_bytes, prepare, row, table
 from workloads import SMALL, decoding_job, fresh_llama, sums, training_batch, training_job
 
+import numvalue
 from numvalue.modeling.workarounds import CACHE
 
+LONG = {**SMALL, "max_position_embeddings": 4096}
 METHODS = {
     "The paper's method": {},
     "With place attention": {"place_attention": True},
@@ -23,7 +25,9 @@ COLUMNS = (
     "`generate()`, 64 rows",
     "Added to a cached step at 200 tokens, ms",
     "The same at 2,000",
-    "Training's memory at 2,000 tokens",
+    "Training's memory at 4,000 tokens",
+    "MB of `complete` at 400 tokens",
+    "At 4,000",
 )
 
 
@@ -48,10 +52,17 @@ def added_to_a_step(model, tokenizer, length, rounds):
 
 
 def memory(model, tokenizer):
-    model.set_attn_implementation("eager")
-    batch = training_batch(tokenizer, sums([1992], terms=100))
+    batch = training_batch(tokenizer, sums([3992], terms=200))
     ours, bare = (peak_bytes(training_job(each, batch), each) for each in (model, model.backbone))
     return ours / bare
+
+
+def completing(method, length):
+    """Beside the weights, on a backbone so narrow that the bias stands out."""
+    model, tokenizer = fresh_llama("mlp", {**LONG, "hidden_size": 32, "intermediate_size": 64}, **method)
+    prompt = sums([length], terms=length // 20)[0][0]
+    peak = peak_bytes(lambda: numvalue.complete(model, tokenizer, [prompt], max_new_tokens=2), model)
+    return (peak - sum(weight.nbytes for weight in model.parameters())) / 2**20
 
 
 def main():
@@ -63,10 +74,12 @@ def main():
     table("Method", *COLUMNS)
     figures = {}
     for name, method in METHODS.items():
-        pair = fresh_llama("mlp", {**SMALL, "max_position_embeddings": 4096}, **method)
+        pair = fresh_llama("mlp", LONG, **method)
         cells = [generating(*pair, rows, options.rounds) for rows in (16, 64)]
         cells += [added_to_a_step(*pair, length, options.rounds) for length in (200, 2000)]
-        figures[name] = dict(zip(COLUMNS, [*cells, memory(*pair)], strict=True))
+        figures[name] = dict(
+            zip(COLUMNS, [*cells, memory(*pair), *(completing(method, length) for length in (400, 4000))], strict=True)
+        )
         row(name, *figures[name].values())
     if options.out:
         content = {"machine": describe(), "rounds": options.rounds, "methods": figures}

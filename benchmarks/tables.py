@@ -26,10 +26,9 @@ from numvalue.cli.tuning import tune_process
 from numvalue.studies.page import markdown_table
 from numvalue.tabular import classic
 
-UNTUNED = ("Gifts", "Diamonds")
 BLEND, TREES = "numvalue", "scikit-learn's trees"
-#: For the coverage on the other tables, which needs no strong models: the rows, and the estimator's options.
-SHORT = 1500, {"n_models": 2, "max_steps": 150}
+#: For the coverage on the other tables, which needs many seeds but no strong models: each table and its rows.
+COVERAGE = [("California", 1500), ("USDA", 1500), ("ESOL", 902), ("Concrete", 824), ("Concrete", 100)]
 
 
 def rmse(predicted, true):
@@ -45,6 +44,10 @@ def ours(data, name, seed, most=8000, options=None):
     found = {"rmse": {part: rmse(each, true) for part, each in errors.items()}, "weights": model.weights_}
     found |= {"covered": float(np.mean((low <= true) & (true <= high))), "core_seconds": {BLEND: seconds}}
     return found | {"rows": len(table), "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}
+
+
+def coverage(data, name, rows):
+    return [ours(data, name, seed, rows, {"n_models": 1, "max_steps": 20})["covered"] for seed in range(1, 11)]
 
 
 def noise(data, seed):
@@ -163,11 +166,17 @@ def page(results):
                 rows.append([method, str(len(own)), spread(errors), spread(ratios, ".3f"), *more])
             header = ["Method", "Seeds", "Test RMSE", "Against scikit-learn's trees", "Weight", "Core-seconds"]
             parts += [f"## {name}: {pairs[0][0]['rows']:,} rows", markdown_table(header, rows)]
-    rows = [
-        [name, fit, f"{own[0]['rows']:,}", str(len(own)), spread([100 * run["covered"] for run in own], ".1f")]
+    covered = {
+        (name, "The defaults", own[0]["rows"]): [run["covered"] for run in own]
         for name in FILES
-        for part, fit in (("defaults", "The defaults"), ("coverage", "Two models of 150 steps"))
-        if (own := runs(part, name))
+        if (own := runs("defaults", name))
+    }
+    covered |= {
+        (name, "One model of 20 steps", count): own for name, count in COVERAGE for own in runs("coverage", name, count)
+    }
+    rows = [
+        [name, fit, f"{count:,}", str(len(own)), spread(100 * np.array(own), ".1f")]
+        for (name, fit, count), own in covered.items()
     ]
     parts += ["## The 90% interval", markdown_table(["Table", "Fit", "Rows", "Seeds", "Covered, %"], rows)]
     for found in runs("noise"):
@@ -186,8 +195,7 @@ if __name__ == "__main__":
     for seed, name in ((seed, name) for seed in SEEDS for name in FILES):
         jobs["defaults", name, seed] = partial(ours, options.data, name, seed)
         jobs["peers", name, seed] = partial(peers, options.data, name, seed)
-        if name not in UNTUNED:
-            jobs["coverage", name, seed] = partial(ours, options.data, name, seed, *SHORT)
+    jobs |= {("coverage", *key): partial(coverage, options.data, *key) for key in COVERAGE}
     jobs["noise", 0] = partial(noise, options.data, 0)
     jobs |= {("cost", label): partial(apart, cost, options.data, label) for label in COSTS}
     (options.out / "tables.md").write_text(page(results_of(jobs, options)), encoding="utf-8")

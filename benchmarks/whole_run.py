@@ -10,6 +10,8 @@ would swamp a run this short: `call_seconds` in the JSON file has those too.
 import argparse
 import io
 import json
+import subprocess
+import sys
 import tempfile
 from collections import defaultdict
 from contextlib import redirect_stderr
@@ -39,6 +41,7 @@ SHORT = {
     "training.logging_steps": 50,
     "eval.per_length": 1,
     "eval.periodic_items": 1,
+    "eval.longer_lengths": [],
 }
 
 
@@ -49,6 +52,16 @@ def train(overrides, steps, threads):
         start = perf_counter()
         run = numvalue.train("nupa-quick", out=folder, overrides={**SHORT, **overrides, "training.max_steps": steps})
         return run.tokenizer, logged(run.folder)[-1]["train_runtime"], perf_counter() - start
+
+
+def in_two_processes(method, steps):
+    """The seconds of the same steps, with half of each batch in each process."""
+    settings = {**SHORT, "method": method, "training.max_steps": steps, "training.per_device_train_batch_size": 32}
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    with tempfile.TemporaryDirectory() as folder:
+        options = [f"--out={folder}", *(f"--set={key}={json.dumps(value)}" for key, value in settings.items())]
+        subprocess.run([*launcher, "-m", "numvalue", "train", *options], check=True, capture_output=True)
+        return logged(Path(folder))[-1]["train_runtime"]
 
 
 def measure(steps, rounds):
@@ -89,6 +102,9 @@ def main():
         }
         row(name, *(figure or "" for figure in shown.values()))
         figures[name] = {**shown, "call_seconds": call}
+    name = ON_ONE_CORE_TOO[1]
+    figures[name]["two_processes_to_one"] = gain = times[name, 1][0] / in_two_processes(METHODS[name], options.steps)
+    print(f"\nTwo processes of one thread take {gain:.2f} times the steps of one, with {name}.")
     if options.out:
         content = {"machine": machine, "steps": options.steps, "rounds": options.rounds, "runs": figures}
         options.out.parent.mkdir(parents=True, exist_ok=True)

@@ -58,7 +58,7 @@ def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(tmp_path, mon
     toy += '"eval.longer_lengths": [], "backbone.config.num_hidden_layers": 2'
     snippet, _ = blocks("README.md", "python")
 
-    exec(snippet.replace('"training.max_steps": 1000', toy).replace("=100)", "=10)"), names := {})
+    exec(snippet.replace('"training.max_steps": 500', toy).replace("=100)", "=10)"), names := {})
 
     (shown,), (line, score) = blocks("README.md", "text"), capsys.readouterr().out.splitlines()
     question, answer = shown.splitlines()[0].split(" = ")
@@ -93,7 +93,7 @@ def test_the_numbers_pages_python_prints_what_the_page_shows(capsys):
 def test_the_tutorial_gives_a_model_that_adds_and_that_the_serving_page_exports(cli, capsys):
     page = "docs/tutorial.md"
     (write, use), recipe = blocks(page, "python"), yaml.safe_load(*blocks(page, "yaml"))
-    exec(write.replace("50_000", "4000").replace("range(1, 8)", "[2]").replace("200, [30]", "8, [3]"), {})
+    exec(write.replace("50_000", "4000").replace("=7", "=2").replace("=30", "=3").replace("=100", "=4"), {})
     recipe["training"].update(max_steps=200, per_device_train_batch_size=32, eval_strategy="no", save_strategy="no")
     recipe["backbone"]["config"]["num_hidden_layers"] = 2
     Path("sums.yaml").write_text(yaml.safe_dump(recipe))

@@ -99,7 +99,7 @@ def table(results: dict[str, Any]) -> Table:
     for label in (*found, "in training"):
         grid.add_column(label)
 
-    def cell(curve: pd.DataFrame, length: int) -> str:
+    def cell(curve: pd.DataFrame, length: Any) -> str:
         if length not in curve.index:
             return ""
         row = curve.to_dict("index")[length]

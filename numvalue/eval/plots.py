@@ -86,8 +86,10 @@ def draw_run(results: dict[str, Any], path: Path) -> None:
         if not all(curve["whole"].all() for curve in found.values()):
             axes.plot([], "o", markersize=5, color="gray", markerfacecolor="white", label="only some of them")
         for at, (_, run) in enumerate(groupby(enumerate(results["trained_lengths"]), lambda each: each[1] - each[0])):
-            span, label = [length for _, length in run], None if at else "trained lengths"
-            axes.axvspan(span[0] - 0.1, span[-1] + 0.1, color="gray", alpha=0.15, label=label)
+            span = [length for _, length in run]
+            axes.axvspan(
+                span[0] - 0.1, span[-1] + 0.1, color="gray", alpha=0.15, label=None if at else "trained lengths"
+            )
         length_axis(axes, next(iter(found.values())).index)
         axes.set(ylim=RANGE, ylabel="Exact match")
         axes.figure.legend(loc="outside right upper", frameon=False)

@@ -25,6 +25,8 @@ START_FILE = "numvalue_start.safetensors"  #: our parts as `attach` made them, w
 
 # These describe one copy of a model's files, or one process.
 _NOT_SETTINGS = ("architectures", "auto_map", "dtype", "quantization_config", "transformers_version", "use_cache")
+# A backbone keeps its own. In an earlier format, the last two differ from those that it is loaded with.
+_OF_THE_BACKBONE = ("vocab_size", "format_version", "place_attention")
 
 
 class Record(BaseModel):
@@ -54,7 +56,7 @@ class Record(BaseModel):
     def apply_settings(self, config: PreTrainedConfig) -> None:
         own = settings(config)
         for name, value in self.settings.items():
-            if name in own and own[name] != value and name != "vocab_size":
+            if name in own and own[name] != value and name not in _OF_THE_BACKBONE:
                 setattr(config, name, value)
 
     def differs_from(self, backbone: PreTrainedModel) -> str | None:

@@ -302,6 +302,12 @@ def write_blend():
     fit_table("cars.csv", "blend", 1)
 
 
+def write_chain_heads():
+    changes = {"method.place_attention": True, "backbone.config.num_attention_heads": 4, "data.nupa.hard_share": 0.4}
+    numvalue.train(RECIPE, out="chains", overrides={**changes, "eval.longer_lengths": []})
+    Path("chains/by-length.png").unlink()
+
+
 WRITERS = {
     "version-1": write_first,
     "version-1b": write_rivals_and_unfinished_runs,
@@ -312,6 +318,7 @@ WRITERS = {
     "version-2e": write_amounts,
     "version-2f": write_calculator,
     "version-3": write_blend,
+    "version-3b": write_chain_heads,
 }
 
 

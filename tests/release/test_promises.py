@@ -128,3 +128,17 @@ def test_a_released_recipe_is_written_in_the_newest_format_with_all_that_it_said
     assert list(json.loads(Path("again/results.json").read_text())["longer"]["by_length"]) == ["10", "15", "20"]
     assert (keys == old_keys and config.keys() >= old_config.keys()) == (name == "run")
     assert config["format_version"] == 3 and "format_version: 2" in Path("again/recipe.yaml").read_text()
+
+
+@pytest.mark.parametrize("version", ["version-2b"], indirect=True)
+def test_an_adapter_on_an_earlier_model_with_place_attention_opens(version):
+    changes = {"backbone": {"name": "run"}, "lora": {"r": 2}, "training.max_steps": 1, "eval.longer_lengths": []}
+    run = numvalue.train("run/recipe.yaml", out="adapter", overrides=changes)
+    record = json.loads((path := Path("adapter/numvalue_adapter.json")).read_text())
+    stored_config = json.loads(Path("run/config.json").read_text())
+    record["settings"] |= {key: stored_config[key] for key in ("format_version", "place_attention")}  # as then
+    path.write_text(json.dumps(record))
+
+    again = numvalue.evaluate(*numvalue.load("adapter"), "adapter/predictions.jsonl")
+
+    assert again["predictions"] == run.results["predictions"]

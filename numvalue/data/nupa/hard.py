@@ -15,7 +15,7 @@ from numvalue.data.nupa.tasks import ALIGNED, Task
 
 Operands = tuple[int, int]
 _SUMS, _CHOICES = ("add", "sub"), ("max", "min", "digit_max", "digit_min")
-_COLUMNS = list(product(range(10), repeat=2))
+_COLUMNS = list(product(range(10), range(10)))
 
 
 def _random(size: int, rng: Random) -> int:
@@ -54,9 +54,9 @@ def _one_sided(op: str, size: int, rng: Random, turn: int) -> Operands | None:
         return None
     short = rng.randint(1, min(room - 1, rng.choice((1, 3))))
     length = rng.choice((room - short, rng.randint(1, room - short)))
-    low = [rng.choice(_columns(op, 1 if turn % 2 else -1)), *rng.choices(_COLUMNS, k=short - 1)]
+    low: list[Operands] = [rng.choice(_columns(op, 1 if turn % 2 else -1)), *rng.choices(_COLUMNS, k=short - 1)]
     top = [(rng.choice((1, rng.randrange(10))), 0) for _ in range(size - length - short)]
-    return _joined([*top, *[(9 if op == "add" else 0, 0)] * length, *low])
+    return _joined(top + [(9 if op == "add" else 0, 0)] * length + low)
 
 
 def _growing(op: str, size: int, rng: Random, turn: int) -> Operands:

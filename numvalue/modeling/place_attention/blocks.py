@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.node import map_aggregate
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from numvalue.modeling.workarounds import eager
 
 MOST_AT_ONCE, BLOCK = 256, 64  #: queries: that get their whole mask, and of a block of more
+_ABOUT = Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))
 
 
 class BlockedMask(Tensor):
@@ -29,7 +30,7 @@ class BlockedMask(Tensor):
         with torch.no_grad():
             mask: Any = rows(slice(0, 1)).expand(-1, -1, queries, -1).as_subclass(cls)
         mask.rows = rows
-        return mask  # type: ignore[no-any-return]
+        return mask
 
     def blocks(self) -> Iterator[slice]:
         return (slice(start, min(start + BLOCK, self.shape[2])) for start in range(0, self.shape[2], BLOCK))
@@ -43,10 +44,9 @@ class BlockedMask(Tensor):
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
             return _attend(*args, **kwargs)
-        if function.__name__ in ("__get__", "size", "dim"):  # its shape, its dtype and the like
-            with torch._C.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs)
-        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
+        if function in _ABOUT:
+            return super().__torch_function__(function, types, args, kwargs)
+        args, kwargs = map_aggregate((args, kwargs), lambda each: each.whole() if isinstance(each, cls) else each)
         return function(*args, **kwargs)
 
 
@@ -61,4 +61,4 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, attn_mask: BlockedMask, *
 def _recomputed(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     if not torch.is_grad_enabled():
         return function(*arguments)
-    return checkpoint(function, *arguments, use_reentrant=False)  # type: ignore[no-any-return]
+    return checkpoint(function, *arguments, use_reentrant=False)
