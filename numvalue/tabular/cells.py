@@ -44,6 +44,7 @@ _NEGATIVE = [
     re.compile(rf"{first}(?P<before>{_CURRENCY_NAME})?(?P<amount>{_AMOUNT})(?P<after> ?(?:%|{_CURRENCY_NAME}))?{last}")
     for first, last in ((r"\(", r"\)"), ("[-−–] ?", ""))
 ]
+_HARD_SPACE = re.compile(r"(?<![0-9])[\u00a0\u202f]|[\u00a0\u202f](?![0-9])")  # between digits it marks thousands
 _ARABIC_MARKS = str.maketrans("\u066b\u066c\u066a", ".,%")
 
 
@@ -66,8 +67,8 @@ def _text(cell: Any) -> str:
 
 
 def cleaned(text: str) -> str:
-    """With accents composed, and empty if pandas would have read it as missing: a file and its frame must agree."""
-    return "" if text in _MISSING_TO_PANDAS else unicodedata.normalize("NFC", text)
+    """With accents composed and plain spaces. Empty if pandas would take it for missing, as a file's frame does."""
+    return "" if text in _MISSING_TO_PANDAS else _HARD_SPACE.sub(" ", unicodedata.normalize("NFC", text))
 
 
 def respelled(text: str) -> str:

@@ -287,3 +287,16 @@ def test_an_early_column_reads_as_it_was_trained_and_refuses_what_it_misread():
     assert fields(early("€", "€( )"), "€(3.00)") == [3, 1] and fields(early("€"), "€(3.00)") == [-3, 0]
     with pytest.raises(NumValueError, match="in training it held a number with 'kg'"):
         fields(early("kg"), "4000 g")
+
+
+@pytest.mark.parametrize("cell", ["Bern.", "\uff22\uff45\uff52\uff4e", "Bern\u00a0"])
+def test_a_category_is_known_with_a_period_or_in_full_width(cell):
+    column, odd = trained("town"), Oddities.none()
+
+    assert fields(column, cell, odd) == [column.categories.index("Bern")] and not odd.unseen.total()
+
+
+def test_a_no_break_space_in_prose_is_a_space():
+    column = stored([f"a {'abcdefghij'[n % 10]} car with {'klmnopqrst'[n // 10]} dents" for n in range(100)])
+
+    assert fields(column, "a\u00a0car with 2\u202fdents") == ["a car with 2 dents"]

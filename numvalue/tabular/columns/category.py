@@ -1,5 +1,6 @@
 """Columns whose cells recur: categories, and truth values."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -41,7 +42,7 @@ class Category(Column):
         return [text if index < 0 else self.categories[index] for text, index in pairs]
 
     def values(self, texts: list[str], cells: pd.Series) -> np.ndarray:
-        """A text that is no category as it stands is the one from which it differs only in case or spacing."""
+        """A text that is no category as it stands is the one from which it differs only as `_loosely` allows."""
         exact, loose = self._spellings
         found = {text: [exact[text]] if text in exact else loose.get(_loosely(text), [-1]) for text in set(texts)}
         for at in (at for at, text in enumerate(texts) if len(found[text]) > 1):
@@ -93,5 +94,6 @@ class Truth(Category):
 
 def _loosely(text: str) -> str:
     """Without what a keyboard or pandas may change: `007` becomes 7 in a piece of a file that has only digits."""
-    text = " ".join(cleaned(text).casefold().split())
+    text = " ".join(unicodedata.normalize("NFKC", cleaned(text)).casefold().split())
+    text = text.removesuffix(".") or text
     return str(float(text)) if PLAIN.fullmatch(text) and len(text) < 16 else text
