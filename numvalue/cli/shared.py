@@ -62,9 +62,11 @@ def print_results(results: dict[str, Any], as_json: bool) -> None:
     if "predictions" not in results:
         print(report.headline(results))
     else:
-        Console().print(report.table(results))
+        by_length = any(results.get("trained_lengths", ()))
+        if not by_length or len(results["by_task"]) > 1 or report.are_word_problems(results):  # else it says the same
+            Console().print(report.table(results))
         print(report.headline(results))
-        if any(results.get("trained_lengths", ())):
+        if by_length:
             Console().print("", lengths.table(results))
         if results.get("hard", {}).get("items"):
             Console().print(hard.table(results["hard"]))

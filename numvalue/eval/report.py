@@ -84,7 +84,7 @@ def table(results: dict[str, Any]) -> Table:
     """Exact match with a row for each task and a column for each length, or for each bucket if lengths are many."""
     frame = _frame(results["predictions"])
     lengths, title = frame["length"], "length"
-    if _are_word_problems(results) or not lengths.any():
+    if are_word_problems(results) or not lengths.any():
         return _table_of_counts(frame.assign(silent=[not each["prediction"] for each in results["predictions"]]))
     if lengths.nunique() <= _MOST_COLUMNS:
         frame["column"] = lengths.astype(str)
@@ -113,7 +113,7 @@ def table(results: dict[str, Any]) -> Table:
     return grid
 
 
-def _are_word_problems(results: dict[str, Any]) -> bool:
+def are_word_problems(results: dict[str, Any]) -> bool:
     """Then only the final answer counts, and neither its digits nor the length of the prompt's numbers say much."""
     records = results.get("predictions", ())
     return bool(records) and all(each["task"] not in TASKS and reference(each["completion"]) for each in records)
@@ -133,7 +133,7 @@ def _table_of_counts(frame: pd.DataFrame) -> Table:
 def headline(results: dict[str, Any]) -> str:
     if "bits_per_byte" in results:
         return text_headline(results)
-    means = ", ".join(f"{name} {results[name]:.3f}" for name in METRICS[: 1 if _are_word_problems(results) else None])
+    means = ", ".join(f"{name} {results[name]:.3f}" for name in METRICS[: 1 if are_word_problems(results) else None])
     missing = f", {results['no_answer']} of them without an answer" if results.get("no_answer") else ""
     if "rmse" in results and not results["by_task"].keys() <= TASKS.keys():  # NUPA's answers span too many sizes
         means += "".join(f", {name} {results[name]:.4g}" for name in NUMERIC)
