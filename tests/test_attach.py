@@ -135,10 +135,10 @@ def test_a_model_without_its_token_table_says_so(make_model, encode):
 @pytest.mark.parametrize("key", ["format_version", "grammar_version"])
 def test_a_newer_format_is_refused_by_name(saved, key):
     config = json.loads((saved / "config.json").read_text())
-    assert config[key] == 2
-    (saved / "config.json").write_text(json.dumps({**config, key: 3}))
+    assert config[key] == {"format_version": 3, "grammar_version": 2}[key]
+    (saved / "config.json").write_text(json.dumps({**config, key: config[key] + 1}))
 
-    with pytest.raises(NumValueError, match=f"{key} is 3"):
+    with pytest.raises(NumValueError, match=f"{key} is {config[key] + 1}"):
         numvalue.load(saved)
 
 

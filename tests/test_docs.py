@@ -93,7 +93,10 @@ def test_the_numbers_pages_python_prints_what_the_page_shows(capsys):
 def test_the_tutorial_gives_a_model_that_adds_and_that_the_serving_page_exports(cli, capsys):
     page = "docs/tutorial.md"
     (write, use), recipe = blocks(page, "python"), yaml.safe_load(*blocks(page, "yaml"))
-    exec(write.replace("50_000", "4000").replace("=7", "=2").replace("=30", "=3").replace("=100", "=4"), {})
+    write = write.replace(",sub_Integer_Integer_Integer", "").replace(
+        "max_length=7, hard_share=0.4", "min_length=2, max_length=2"
+    )
+    exec(write.replace("50_000", "4000").replace("=30", "=3").replace("=100", "=4"), {})
     recipe["training"].update(max_steps=200, per_device_train_batch_size=32, eval_strategy="no", save_strategy="no")
     recipe["backbone"]["config"]["num_hidden_layers"] = 2
     Path("sums.yaml").write_text(yaml.safe_dump(recipe))

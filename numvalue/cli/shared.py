@@ -62,8 +62,8 @@ def print_results(results: dict[str, Any], as_json: bool) -> None:
     if "predictions" not in results:
         print(report.headline(results))
     else:
-        by_length = any(results.get("trained_lengths", ()))
-        if not by_length or len(results["by_task"]) > 1 or report.are_word_problems(results):  # else it says the same
+        by_length = any(results.get("trained_lengths", ())) and not report.are_word_problems(results)
+        if not by_length or len(results["by_task"]) > 1:  # else it says the same as the table by length
             Console().print(report.table(results))
         print(report.headline(results))
         if by_length:
