@@ -97,7 +97,7 @@ def test_the_tutorial_gives_a_model_that_adds_and_that_the_serving_page_exports(
         "max_length=7, hard_share=0.4", "min_length=2, max_length=2"
     )
     exec(write.replace("50_000", "4000").replace("=30", "=3").replace("=100", "=4"), {})
-    recipe["training"].update(max_steps=200, per_device_train_batch_size=32, eval_strategy="no", save_strategy="no")
+    recipe["training"].update(max_steps=300, per_device_train_batch_size=32, eval_strategy="no", save_strategy="no")
     recipe["backbone"]["config"]["num_hidden_layers"] = 2
     Path("sums.yaml").write_text(yaml.safe_dump(recipe))
 

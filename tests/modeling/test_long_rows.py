@@ -98,3 +98,19 @@ def test_memory_grows_in_step_with_the_row(build, tokenizer, trains):
         return max(accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
 
     assert peak(900) < 3.5 * peak(300)  # a whole mask gives nine times
+
+
+def test_compiled_blocks_of_the_backbone_take_a_long_row(build, encode, in_blocks):
+    model, batch = build(num_hidden_layers=1).train(), encode(*PAIRS)
+    model.config.second_pass = "full"
+
+    def step():
+        loss = model(**batch).loss
+        return loss, torch.autograd.grad(loss, model.num_attention.gates)
+
+    whole, attended = step(), in_blocks()
+    model.backbone.model.layers[0].compile(backend="aot_eager")
+
+    assert_close(step(), whole, atol=1e-4, rtol=1e-4)
+    assert attended
+    torch.compiler.reset()

@@ -17,7 +17,9 @@ from torch.utils.checkpoint import checkpoint
 from numvalue.modeling.workarounds import eager
 
 MOST_AT_ONCE, BLOCK = 256, 64  #: queries: that get their whole mask, and of a block of more
-_ABOUT = Tensor.size, Tensor.dim, *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device"))
+#: The methods that ask about a tensor, and not for its values. `torch.compile` needs true answers to these.
+_ABOUT = ("__get__", "size", "dim", "numel", "stride", "storage_offset", "untyped_storage", "data_ptr")
+_VALUES = tuple(getattr(Tensor, name).__get__ for name in ("data", "T", "mT", "H", "mH", "real"))
 
 
 class BlockedMask(Tensor):
@@ -44,7 +46,7 @@ class BlockedMask(Tensor):
         kwargs = kwargs or {}
         if function is F.scaled_dot_product_attention:
             return _attend(*args, **kwargs)
-        if function in _ABOUT:
+        if (function.__name__ in _ABOUT or function.__name__.startswith(("is_", "_is_"))) and function not in _VALUES:
             return super().__torch_function__(function, types, args, kwargs)
         args, kwargs = map_aggregate((args, kwargs), lambda each: each.whole() if isinstance(each, cls) else each)
         return function(*args, **kwargs)
