@@ -30,7 +30,7 @@ from numvalue.training.recipe import Recipe
 logger = logging.getLogger(__name__)
 
 _VOCABULARY_SAMPLE = 10_000
-_LONGER_PER_LENGTH, _HARD_PER_KIND = 5, 16
+_LONGER_PER_LENGTH, _HARD_PER_KIND = 5, 24
 _MOST_EXCLUDED = 100_000  # in a row: the stream then has nothing else left
 
 
@@ -84,7 +84,7 @@ class Splits:
     def hard(self, longer: Iterable[int]) -> Cases:
         """The hard cases of the stream's tasks, at its greatest length and at the `longer` ones."""
         data, settings, found = self.recipe.data, self.recipe.eval, {}
-        options: Any = {"split": settings.split, "per_kind": min(2 * settings.per_length, _HARD_PER_KIND)}
+        options: Any = {"split": settings.split, "per_kind": min(3 * settings.per_length, _HARD_PER_KIND)}
         for length in (data.nupa.max_length, *longer) if self.train is None else ():
             if cases := nupa.hard_cases(length=length, tasks=data.nupa.tasks, **options):
                 found[length] = {kind: list(map(as_chat, own)) if data.chat else own for kind, own in cases.items()}
