@@ -45,7 +45,7 @@ SEEDS = [42, 1, 2]
 #: The runs that set a budget, by name: the recipe, the seeds, the steps, the overrides, and the runs to compare.
 BASES = {
     "quick": ("nupa-quick", SEEDS, 2500, {}, RIVALS),
-    "best": ("nupa-best", SEEDS[:1], 8000, {}, RIVALS),  # an hour on two slow cores
+    "best": ("nupa-best", SEEDS[:1], 20_000, {}, RIVALS),
     "random-quick": ("nupa-quick", SEEDS, 2500, RANDOM, RIVALS | ABLATION),
     "random-best": ("nupa-best", SEEDS[:1], 20_000, RANDOM, RIVALS),
 }

@@ -24,9 +24,8 @@ def test_a_built_in_recipe_has_the_papers_method_and_builds(name, tmp_path):
     assert load_recipe(tmp_path / "recipe.yaml") == recipe
 
 
-@pytest.mark.parametrize(("name", "steps"), [("quick", (2500, 2500)), ("best", (8000, 20_000))])
-def test_a_recipe_builds_and_is_the_one_whose_result_is_reported(name, steps):
-    """`steps` are the reported run's and the recipe's. Where they differ, the results page says so."""
+@pytest.mark.parametrize("name", ["quick", "best"])
+def test_a_recipe_builds_and_is_the_one_whose_result_is_reported(name):
     recipe = load_recipe(f"nupa-{name}")
     reported = json.loads((Path(__file__).parents[2] / f"results/lengths/{name}-seed42.json").read_text())
 
@@ -34,7 +33,7 @@ def test_a_recipe_builds_and_is_the_one_whose_result_is_reported(name, steps):
 
     assert model.config.place_attention and model.config.projection == (name == "quick")
     assert model.num_parameters() == pytest.approx(reported["parameters"], rel=0.1)  # the vocabulary is smaller here
-    assert (reported["steps"], recipe.training.arguments["max_steps"]) == steps
+    assert reported["steps"] == recipe.training.arguments["max_steps"]
     assert (recipe.data.nupa.tasks, recipe.data.nupa.max_length) == ("base", 7)
 
 

@@ -109,15 +109,18 @@ class MLPEncoder(nn.Module):
         nn.init.normal_(self.hidden.weight, std=0.25)  # by the dozen inputs that are set, not by all of them
 
     def forward(self, numbers: NumberDigits) -> Tensor:
-        like = self.hidden.weight
-        fraction = F.pad(numbers.fraction, (0, self.fraction_places - numbers.fraction.shape[1]), value=-1)
-        digits = torch.cat([self._units_first(numbers.whole), fraction, self._units_first(numbers.exponent)], 1)
-        inputs = torch.cat([_one_hot(digits, like).flatten(1), _features(numbers, like)], 1)
-        return self.output(F.gelu(self.hidden(inputs)))
+        like, sizes = self.hidden.weight, (self.integer_places, self.fraction_places, self.integer_places)
+        parts = _units_first(numbers.whole), numbers.fraction, _units_first(numbers.exponent)
+        digits = (
+            F.pad(_one_hot(part, like).flatten(1), (0, 10 * (size - part.shape[1])))
+            for part, size in zip(parts, sizes, strict=True)
+        )
+        return self.output(F.gelu(self.hidden(torch.cat([*digits, _features(numbers, like)], 1))))
 
-    def _units_first(self, digits: Tensor) -> Tensor:
-        source = _lengths(digits)[:, None] - 1 - torch.arange(self.integer_places, device=digits.device)
-        return digits.gather(1, source.clamp(min=0)).masked_fill(source < 0, -1)
+
+def _units_first(digits: Tensor) -> Tensor:
+    source = _lengths(digits)[:, None] - 1 - torch.arange(digits.shape[1], device=digits.device)
+    return digits.gather(1, source.clamp(min=0)).masked_fill(source < 0, -1)
 
 
 class _Recurrence(nn.GRU):

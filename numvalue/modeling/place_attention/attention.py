@@ -27,8 +27,9 @@ from numvalue.modeling.place_attention.digit_roles import E_MARK, OPENING, ROLES
 from numvalue.modeling.workarounds import eager, of_any_size
 
 Options = dict[str, Any]  # those of `PlaceOptions`
-#: A key's buckets: a word, part of an exponent, a digit far below or far above, and then each near d, upwards.
-_NO_BIAS, _OF_EXPONENT, _FAR_BELOW, _FAR_ABOVE, _NEAR = range(5)
+#: A key's buckets: a word, part of an exponent, a digit far below, each near d upwards, and last a digit far above.
+_NO_BIAS, _OF_EXPONENT, _FAR_BELOW, _NEAR = range(4)
+_STORED_NEAR = 3  # the weights' order: an exponent, far below, far above, and each near d
 _HIDDEN = -1e4  # exactly zero after the softmax, and finite in float16
 _PLACES, _RANKS = 2, 7  # the greatest place and rank that have a vector of their own
 _EXPONENT_ROW = 2 * _PLACES + 1  # of `vectors`: after those of the places, and before those of the ranks
@@ -65,31 +66,30 @@ class _Pairs:
 
     def __init__(self, weights: PositionsAndBias, tables: Tensor, roles: DigitRoles, starts: Tensor | None) -> None:
         self.options, self.tables, self.gates, self.roles = weights.options, tables, weights.gates, roles
-        self.places, self.is_digit = torch.stack([roles.place, -roles.rank]), roles.is_digit[:, None]
-        self.others = torch.where(roles.part >= E_MARK, _OF_EXPONENT, _NO_BIAS)[:, None]
+        self.places = torch.stack([roles.place, -roles.rank])
+        self.lowest = torch.where(roles.is_digit, _FAR_BELOW, (roles.part >= E_MARK) * _OF_EXPONENT)[:, None]
+        self.highest = self.lowest.masked_fill(self.lowest == _FAR_BELOW, tables.shape[3] - 1)
         self.documents = None if starts is None else starts.to(roles.part.device).cumsum(1)
         self.columns = None if self.gates is None else Columns.of(roles, self.places[0], self.documents)
 
     def bias(self, queries: slice) -> Bias:
         _, heads, _, size = self.tables.shape
         local, global_, left, chain = _head_counts(self.options, heads)
-        below, above = self.options["below"], self.options["above"]
-        d = (self.places[:, :, None] - self.places[:, :, queries, None]).clamp_(-below - 1, above + 1)
-        by_d = d.new_tensor([_FAR_BELOW, *range(_NEAR, _NEAR + below + above + 1), _FAR_ABOVE])
-        buckets = list(by_d[d.add_(below + 1)].where(self.is_digit, self.others)[:, :, None])  # each (B, 1, Q, K)
+        own = self.places[:, :, queries, None] - (_NEAR + self.options["below"])
+        buckets = list((self.places[:, :, None] - own).clamp_(self.lowest, self.highest)[:, :, None])  # (B, 1, Q, K)
         apart, search = None, None
         if self.documents is not None:
             apart = self.documents[:, None, queries, None] != self.documents[:, None, None]
             buckets[0] = buckets[0].masked_fill(apart, _NO_BIAS)
         # Far digits are hidden. A global head instead gets -log(their count), so that together they weigh as one.
-        far = torch.arange(_FAR_BELOW, _NEAR, device=d.device)[:, None, None]
-        seen = (buckets[0] == far).tril_(queries.start).sum(3)  # (B, 2, Q)
-        offsets = torch.zeros(len(seen), heads, seen.shape[2], size, device=d.device)
-        offsets[..., _FAR_BELOW:_NEAR] = _HIDDEN
-        offsets[:, local : local + global_, :, _FAR_BELOW:_NEAR] = -seen.clamp(min=1).log().mT[:, None]
+        offsets = torch.zeros(len(buckets[0]), heads, own.shape[2], size, device=own.device)
+        for far in (_FAR_BELOW, size - 1):
+            seen = (buckets[0] == far).tril_(queries.start).sum(3, dtype=torch.float32)
+            offsets[..., far] = _HIDDEN
+            offsets[:, local : local + global_, :, far] = -seen.clamp_(min=1).log_()
         if self.columns is not None:
             search = self.columns.searched(self.roles, self.places[0], queries)
-            buckets.append(torch.where(search.seen, _NEAR, self.others.masked_fill(self.is_digit, _FAR_BELOW)[:, None]))
+            buckets.append(self.lowest[:, None] + search.seen.long())  # from _FAR_BELOW to _NEAR
         if torch.is_grad_enabled():  # in training, each batch has other sizes
             buckets, offsets = [of_any_size(each, 0, 2, 3) for each in buckets], of_any_size(offsets, 0, 2)
             if search is not None:
@@ -113,7 +113,7 @@ def _head_counts(options: Options, heads: int) -> tuple[int, int, int, int]:
 
 
 def _peaked(options: Options, layers: int, heads: int) -> Tensor:
-    """(layers, heads, buckets) to start from: each head but the global ones looks mostly at one d.
+    """(layers, heads, weights) to start from: each head but the global ones looks mostly at one d.
 
     Local heads take d = 0, -1 and -2 in turn in the first layer, and -1, -2 and -3 in the others. Left ones take -1.
     """
@@ -121,10 +121,10 @@ def _peaked(options: Options, layers: int, heads: int) -> Tensor:
     peaks = -(torch.arange(heads) % 3) - (torch.arange(layers) > 0).long()[:, None]
     peaks[:, local:] = -1
     away = (torch.arange(-options["below"], options["above"] + 1) - peaks[..., None]).abs()
-    tables = F.pad(torch.tensor([3, 0.5, -2])[away.clamp(max=2)], (_NEAR, 0))
-    tables[:, :local, _OF_EXPONENT] = -2
+    tables = F.pad(torch.tensor([3, 0.5, -2])[away.clamp(max=2)], (_STORED_NEAR, 0))
+    tables[:, :local, 0] = -2
     tables[:, local : local + global_] = 0
-    tables[:, heads - chain :, _NEAR] = 3  # the one bucket of a search
+    tables[:, heads - chain :, _STORED_NEAR] = 3  # the one bucket of a search
     return tables
 
 
@@ -135,8 +135,7 @@ class PlaceAttention(nn.Module):
         super().__init__()
         self.options: Options = config.place_attention
         layers, heads = attention_shape(config)
-        tables = _peaked(self.options, layers, heads)[..., 1:]  # the first bucket has no weight
-        self.tables = nn.Parameter(tables.contiguous() / GAIN) if self.options["bias"] else None
+        self.tables = nn.Parameter(_peaked(self.options, layers, heads) / GAIN) if self.options["bias"] else None
         chain = _head_counts(self.options, heads)[3] * self.options["bias"]
         self.gates = nn.Parameter(torch.zeros(layers, GATES, chain)) if chain else None
         self.vectors = nn.Embedding(_EXPONENT_ROW + 1 + _RANKS + 1, config.embedding_size)
@@ -155,7 +154,12 @@ class PlaceAttention(nn.Module):
         place_row = (roles.place.clamp(-_PLACES, _PLACES) + _PLACES).where(roles.is_digit, _EXPONENT_ROW)
         rank_row = roles.rank.clamp(max=_RANKS) + _EXPONENT_ROW + 1
         added = self.vectors(torch.stack([place_row, rank_row])).sum(0) * (roles.part > OPENING)[..., None]
-        # Reentrant checkpointing goes back through this once for each layer, so it must save no tensor.
-        tables = None if self.tables is None else F.pad(self.tables, (1, 0))[:, :, None]
-        gates = None if self.gates is None else self.gates.clone()
-        return added, {ROLES: packed}, PositionsAndBias(self.options, tables, gates)
+        return added, {ROLES: packed}, PositionsAndBias(self.options, *self._weights())
+
+    def _weights(self) -> tuple[Tensor | None, Tensor | None]:
+        """Reentrant checkpointing goes back through these once for each layer, so no step may save a tensor."""
+        if self.tables is None:
+            return None, None
+        first, far_above, near = self.tables[:, :, None].tensor_split([_STORED_NEAR - 1, _STORED_NEAR], 3)
+        by_bucket = torch.cat([torch.zeros_like(far_above), first, near, far_above], 3)
+        return by_bucket, None if self.gates is None else self.gates.clone()

@@ -53,7 +53,7 @@ class Bias(NamedTuple):
         groups = zip(table.split(self.heads, 2), self.buckets, self.heads, strict=True)
         parts = [each.gather(4, at.to(device).expand(len(tables), -1, size, -1, -1)) for each, at, size in groups]
         if self.search is not None and gates is not None:
-            parts[-1] = parts[-1] + self.search.bias(gates).to(dtype)
+            parts[-1] = self.search.added_to(parts[-1], gates.mT)
         bias = torch.cat(parts, 2)
         return bias if self.apart is None else bias.masked_fill(self.apart.to(device), -torch.inf)
 

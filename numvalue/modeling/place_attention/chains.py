@@ -17,7 +17,6 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from numvalue.modeling.place_attention.digit_roles import NO_DIGIT, NUM, WORD, DigitRoles
 
@@ -48,24 +47,30 @@ class Columns(NamedTuple):
     def searched(self, roles: DigitRoles, places: Tensor, queries: slice) -> "Search":
         written = (roles.part[:, queries] != WORD).long()[..., None]  # a query's own number is no operand
         back = self.numbers[:, queries, None] - written - self.numbers[:, None]
-        keys, second = self.places[:, None], back == 0
-        above_second = (back == 1) & (keys >= roles.recent[:, queries].gather(2, written))
-        seen = (second | above_second) & (keys < places[:, queries, None] - written)
-        return Search(self.pairs, seen[:, None], second[:, None])
+        keys = self.places[:, None]
+        below, above_second = (
+            keys < places[:, queries, None] - written,
+            keys >= roles.recent[:, queries].gather(2, written),
+        )
+        second, first = ((each & below)[:, None].float() for each in (back == 0, (back == 1) & above_second))
+        return Search(self.pairs, second, first, second + first)
 
 
 class Search(NamedTuple):
-    pairs: Tensor  #: those of `Columns`
-    seen: Tensor  #: (B, 1, Q, K) bool: the keys that stand for a column of the query's search
-    second: Tensor  #: (B, 1, Q, K) bool: those of the second number
+    """The masks are (B, 1, Q, K), and floats: a CPU multiplies several times faster than it selects."""
 
-    def bias(self, gates: Tensor) -> Tensor:
-        """(L, B, heads, Q, K), from the gates (L, GATES, heads) of L layers. It is 0 at a key that is not `seen`."""
-        pairs, seen, second = (each.to(gates.device) for each in self)
-        digits, shares = torch.arange(10, device=gates.device), (_GAIN * gates.float().transpose(0, 1)).log_softmax(0)
-        passing = torch.logaddexp(shares[digits[:, None] + digits], shares[digits[:, None] - digits + 28])
+    pairs: Tensor  #: those of `Columns`
+    second: Tensor  #: the second number's keys that stand for a column of the query's search
+    first: Tensor
+    seen: Tensor  #: both
+
+    def added_to(self, bias: Tensor, gates: Tensor) -> Tensor:
+        """To (L, B, heads, Q, K), from the gates (L, heads, GATES) of L layers. It changes only the keys `seen`."""
+        pairs, second, first, seen = (each.to(gates.device) for each in self)
+        digits, shares = torch.arange(10, device=gates.device), (_GAIN * gates.float()).log_softmax(2)
+        passing = torch.logaddexp(shares[..., digits[:, None] + digits], shares[..., digits[:, None] - digits + 28])
         odds = (_LEAST_STOP - passing.expm1()).log() - passing  # of stopping
-        by_pair = torch.stack([odds, passing], 2).flatten(0, 1)  # (100, 2, L, heads)
-        by_key = F.embedding(pairs, by_pair.flatten(1)).unflatten(3, by_pair.shape[1:]).permute(3, 4, 0, 5, 1, 2)
-        odds, passing = torch.where(second, by_key[..., :1, :], by_key[..., 1:, :]) * seen
-        return (passing.cumsum(4) + odds) * seen
+        by_key = torch.stack([passing, odds]).flatten(3).index_select(3, pairs.flatten()).unflatten(3, pairs.shape)
+        passing, odds = (each.unbind(3) for each in by_key.transpose(2, 3)[..., None, :])
+        passed = (second * passing[0]).addcmul(first, passing[1]).cumsum(4)
+        return bias.addcmul(seen, passed).addcmul(second, odds[0]).addcmul(first, odds[1]).to(bias.dtype)
