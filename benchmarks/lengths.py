@@ -40,13 +40,14 @@ ABLATION = {
     "constant-num": {"method.encoder": "constant", "method.rec_weight": 0},
     "one-pass": {"method.projection": False},
 }
-RANDOM = {"data.nupa.hard_share": 0, "method.place_attention.chain_heads": 0, "method.place_attention.below": 5}
+NO_CHAIN_HEAD = {"method.place_attention.chain_heads": 0, "method.place_attention.below": 5}
+RANDOM = {"data.nupa.hard_share": 0, **NO_CHAIN_HEAD}
 SEEDS = [42, 1, 2]
 #: The runs that set a budget, by name: the recipe, the seeds, the steps, the overrides, and the runs to compare.
 BASES = {
-    "quick": ("nupa-quick", SEEDS, 2500, {}, RIVALS),
+    "quick": ("nupa-quick", SEEDS, 2500, {}, RIVALS | {"no-chain-head": NO_CHAIN_HEAD}),
     "best": ("nupa-best", SEEDS[:1], 20_000, {}, RIVALS),
-    "random-quick": ("nupa-quick", SEEDS, 2500, RANDOM, RIVALS | ABLATION),
+    "random-quick": ("nupa-quick", SEEDS, 2500, RANDOM, ABLATION),
     "random-best": ("nupa-best", SEEDS[:1], 20_000, RANDOM, RIVALS),
 }
 #: By name: the base, the seeds and the overrides.
