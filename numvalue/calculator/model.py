@@ -160,6 +160,8 @@ class CalculatorForCausalLM(StorageMixin, Wrapper, GenerationMixin):
         mode = config.get_generation_mode(kwargs.get("assistant_model")).value
         if mode not in EXACT_MODES or config.cache_implementation == "paged":
             raise NumValueError(_CANNOT.format("continuous batching" if mode in EXACT_MODES else mode))
+        if config.guidance_scale not in (None, 1):
+            raise NumValueError("guidance_scale can cut a calculator's result short. Leave it out.")
         return super().generate(inputs, generation_config, *args, **kwargs)
 
     def init_continuous_batching(self, *args: Any, **kwargs: Any) -> None:

@@ -100,7 +100,6 @@ def test_a_cache_or_fewer_logits_change_none(calculator, batch, step):
         {"do_sample": True},
         {"cache_implementation": "static"},
         {"prefill_chunk_size": 4},
-        {"guidance_scale": 1.2},
     ],
     ids=str,
 )
@@ -248,6 +247,7 @@ def test_a_checkpoint_names_its_backbone_until_that_changes(
     ("mistake", "message"),
     [
         (lambda model, ids: model.generate(ids, prompt_lookup_num_tokens=2), "cannot use assisted"),
+        (lambda model, ids: model.generate(ids, guidance_scale=3), "guidance_scale can cut"),
         (lambda model, ids: model(inputs_embeds=torch.zeros(1, 2, 32)), "not inputs_embeds"),
         (lambda model, ids: model(ids, num_items_in_batch=3), "label_smoothing_factor"),
         (lambda model, ids: numvalue.lora_config(model), "takes no adapter around it"),
