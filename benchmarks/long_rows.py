@@ -5,6 +5,7 @@ python benchmarks/long_rows.py [--rounds 15] [--out figures.json]
 
 import argparse
 import json
+import logging
 from pathlib import Path
 
 import torch
@@ -71,6 +72,7 @@ def main():
     parser.add_argument("--out", type=Path, help="a JSON file for the figures")
     options = parser.parse_args()
     prepare()
+    logging.getLogger("numvalue").setLevel(logging.ERROR)  # each completion is cut short on purpose
     table("Method", *COLUMNS)
     figures = {}
     for name, method in METHODS.items():

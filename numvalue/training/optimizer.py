@@ -88,7 +88,7 @@ def muon_optimizer(model: Any, muon: Muon, arguments: Any) -> MuonAdamW:
     ]
     groups = [{"params": weights, **each} for weights, each in zip(split_parameters(model), settings, strict=True)]
     # Off a CPU, a fused optimizer is expected to undo fp16's loss scaling itself, which Muon's step does not.
-    optimizer = MuonAdamW(groups, **adam_options(arguments), **{"fused" if arguments.use_cpu else "foreach": True})
+    optimizer = MuonAdamW(groups, **adam_options(arguments), fused=arguments.use_cpu, foreach=not arguments.use_cpu)
     optimizer.former_groups = split_parameters(model, lambda layer, name, weight: weight.ndim == 2)
     stored_in_out = (layer for layer in model.modules() if _is_transposed(layer))
     optimizer.transposed = frozenset(weight for layer in stored_in_out for weight in layer.parameters(recurse=False))
