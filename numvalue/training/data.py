@@ -1,6 +1,7 @@
 """A run's data: its splits, the rows that each process trains on, and their batches as tensors."""
 
 import logging
+import math
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -71,15 +72,13 @@ class Splits:
             )
         return cls(recipe, train, _sample(test, settings.periodic_items), test, seen)
 
-    @property
-    def trained_lengths(self) -> list[int]:
-        """Empty for a calculator, whose made-up questions are not among these examples."""
+    def trained_lengths(self, arguments: TrainingArguments) -> list[int]:
+        """Of the rows that the run reaches."""
         options = self.recipe.data.nupa
-        if self.recipe.method.name == "calculator":
-            return []
         if self.train is None:
             return list(range(options.min_length, options.max_length + 1))
-        return sorted(set(map(length_of, self.train)))
+        batches = Batches(len(self.train), arguments, shuffle=True, epoch=lambda: 0)
+        return sorted({length_of(self.train[row]) for row in batches.reached()})
 
     def hard(self, longer: Iterable[int]) -> Cases:
         """The hard cases of the stream's tasks, at its greatest length and at the `longer` ones."""
@@ -194,7 +193,8 @@ class Batches:
     """
 
     def __init__(self, rows: int, arguments: TrainingArguments, *, shuffle: bool, epoch: Callable[[], int]) -> None:
-        self._rows, self._shuffle, self._epoch = rows, shuffle, epoch
+        self._rows, self._arguments, self._epoch = rows, arguments, epoch
+        self._shuffle = shuffle and arguments.train_sampling_strategy == "random"
         self._seed, self._size = data_seed(arguments), global_batch_size(arguments)
         self._share = slice(arguments.process_index, None, arguments.world_size)
         self._end = rows - rows % self._size if arguments.dataloader_drop_last else rows
@@ -205,10 +205,26 @@ class Batches:
         return len(range(0, self._end, self._size))
 
     def __iter__(self) -> Iterator[list[int]]:
-        generator = torch.Generator().manual_seed(self._seed + self._epoch())
-        order = torch.randperm(self._rows, generator=generator).tolist() if self._shuffle else range(self._rows)
+        order = self._order()
         for start in range(0, self._end, self._size):
             yield list(order[start : start + self._size][self._share])
+
+    @property
+    def epoch_steps(self) -> int:
+        return math.ceil(len(self) / self._arguments.gradient_accumulation_steps)
+
+    @property
+    def last_step(self) -> int:
+        steps: int = self._arguments.max_steps
+        return steps if steps > 0 else math.ceil(self._arguments.num_train_epochs * self.epoch_steps)
+
+    def reached(self) -> Sequence[int]:
+        """The rows of all processes. A run that is shorter than an epoch does not reach them all."""
+        return self._order()[: self.last_step * self._arguments.gradient_accumulation_steps * self._size]
+
+    def _order(self) -> Sequence[int]:
+        generator = torch.Generator().manual_seed(self._seed + self._epoch())
+        return torch.randperm(self._rows, generator=generator).tolist() if self._shuffle else range(self._rows)
 
 
 def data_seed(arguments: TrainingArguments) -> int:

@@ -69,17 +69,14 @@ class RecipeTrainer(Trainer):
         self.add_callback(self._schedule)
         self._whole = WholeCopy(self.model) if self.is_fsdp_enabled else None
         self._compiled = CompiledBlocks(self.model).active if compiles_blocks(recipe) else nullcontext
-        shuffle = task.shuffle and self.args.train_sampling_strategy == "random"
-        self._batches = Batches(len(task.rows), self.args, shuffle=shuffle, epoch=self._epoch)
-        self._epoch_steps = math.ceil(len(self._batches) / self.args.gradient_accumulation_steps)
+        self._batches = Batches(len(task.rows), self.args, shuffle=task.shuffle, epoch=self._epoch)
         for name in ("logging_steps", "eval_steps", "save_steps"):  # as a checkpoint has them, or resuming warns
             if 0 < (share := getattr(self.args, name) or 0) < 1:
                 setattr(self.args, name, math.ceil(self.last_step * share))
 
     @property
     def last_step(self) -> int:
-        steps: int = self.args.max_steps
-        return steps if steps > 0 else math.ceil(self.args.num_train_epochs * self._epoch_steps)
+        return self._batches.last_step
 
     def fit(self, checkpoint: Path | None = None) -> PreTrainedModel:
         """Train to the last step, and return the whole model."""
@@ -137,4 +134,4 @@ class RecipeTrainer(Trainer):
         return metrics
 
     def _epoch(self) -> int:
-        return int(self.state.global_step // self._epoch_steps)
+        return int(self.state.global_step // self._batches.epoch_steps)

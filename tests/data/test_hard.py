@@ -96,3 +96,12 @@ def test_the_share_brings_long_chains_and_none_leaves_the_stream_as_it_was():
     assert sha256("".join(each.prompt for each in rows()).encode()).hexdigest()[:12] == "cbdc6625ef9d"
     with pytest.raises(NumValueError, match="hard_share is 1"):
         nupa.stream(hard_share=1)
+
+
+@pytest.mark.parametrize("lengths", [(1, 7), (5, 7), (7, 7)])
+def test_hard_rows_keep_the_mix_of_tasks(lengths):
+    tasks, (low, high) = "add_Float_Float_Float,add_Integer_Integer_Integer", lengths
+
+    rows = list(islice(nupa.stream(tasks=tasks, min_length=low, max_length=high, hard_share=0.9), 600))
+
+    assert 260 < sum("Float" in row.task for row in rows) < 340

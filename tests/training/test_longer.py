@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from matplotlib.figure import Figure
 from matplotlib.image import imread
+from transformers import Trainer
 
+import numvalue
 from numvalue.data.nupa.generator import split_of
 from numvalue.data.nupa.tasks import ALIGNED
 from numvalue.eval import lengths, plots
@@ -72,6 +74,20 @@ def test_a_run_on_a_file_is_scored_by_length_and_says_which_it_never_trained_on(
             ("3", "1", "never"),
         ]
         assert imread(folder / "by-length.png").std() > 0
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 2}, {"max_steps": -1, "num_train_epochs": 0.3}])
+def test_a_run_of_less_than_an_epoch_counts_only_the_rows_that_it_reached(tiny_recipe, monkeypatch, length):
+    Path("a.csv").write_text("prompt,completion\n" + "".join(f"{'7' * size} =,1\n" for size in range(1, 13)))
+    Path("b.csv").write_text("prompt,completion\n1 =,1\n")
+    settings = {"data.file": "a.csv", "eval.file": "b.csv", "training.per_device_train_batch_size": 2}
+    batches, step = [], Trainer.training_step
+    monkeypatch.setattr(Trainer, "training_step", lambda *given: batches.append(given[2]) or step(*given))
+
+    run = numvalue.train(tiny_recipe, overrides=settings | {f"training.{key}": each for key, each in length.items()})
+
+    seen = [run.tokenizer.decode(row).count("7") for batch in batches for row in batch["input_ids"]]
+    assert run.results["trained_lengths"] == sorted(seen) and len(seen) == 4
 
 
 def test_only_aligned_tasks_go_past_their_official_lengths(tiny_recipe):

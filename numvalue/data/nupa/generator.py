@@ -122,8 +122,10 @@ def stream(
         while True:
             (task,) = rng.choices(chosen, cum_weights=cumulative)
             size = rng.randint(min_length, max_length)
-            hard = hard_share and task.name in ALIGNED and rng.random() < hard_share
-            pair = training_operands(task, size, rng) if hard else draw_operands(task, size, rng, training=True)
+            if hard_share and task.name in ALIGNED and rng.random() < hard_share:
+                pair = training_operands(task, size, min_length, rng)
+            else:
+                pair = draw_operands(task, size, rng, training=True)
             example = _item(task, *pair, "train", sig)
             if example and min_length <= (example.length or 0) <= max_length:
                 yield example

@@ -10,6 +10,7 @@ from itertools import product
 from random import Random
 from typing import NamedTuple
 
+from numvalue.data.nupa import notation
 from numvalue.data.nupa.notation import FLOAT, INTEGER, decimal
 from numvalue.data.nupa.tasks import ALIGNED, Task
 
@@ -99,15 +100,15 @@ class Kind(NamedTuple):
     def suits(self, task: Task) -> bool:
         return task.name in ALIGNED and task.op in self.ops
 
-    def operands(self, task: Task, size: int, rng: Random, turn: int) -> tuple[str, str] | None:
-        """The longer has `size` digits. Floats have a point among them, and lose their last zeros."""
+    def operands(self, task: Task, size: int, rng: Random, turn: int, decimals: int = 1) -> tuple[str, str] | None:
+        """The longer has `size` digits. Of a Float's, at least `decimals` follow the point, and last zeros are lost."""
         pair = self.draw(task.op, size, rng, turn)
-        if pair is None or len(str(max(pair))) != size or (task.a == FLOAT and size == 1):
+        if pair is None or len(str(max(pair))) != size or (task.a == FLOAT and size <= decimals):
             return None
         a, b = map(str, sorted(pair, reverse=True) if task.op == "sub" else rng.sample(pair, 2))
         if task.a == INTEGER:
             return a, b
-        whole = rng.randint(1, size - 1)
+        whole = rng.randint(1, size - decimals)
         a, b = (decimal(each.zfill(size)[:whole], each.zfill(size)[whole:]) for each in (a, b))
         return a, b
 
@@ -126,9 +127,10 @@ KINDS = {
 }
 
 
-def training_operands(task: Task, size: int, rng: Random) -> tuple[str, str]:
-    """Of any kind that suits an aligned task. A Float needs two digits."""
-    kinds, size = [kind for kind in KINDS.values() if kind.suits(task)], max(size, 1 + (task.a == FLOAT))
-    while (found := rng.choice(kinds).operands(task, size, rng, rng.randrange(120))) is None:
-        pass
-    return found
+def training_operands(task: Task, size: int, least: int, rng: Random) -> tuple[str, str]:
+    """Of any kind that suits an aligned task, with a NUPA length of at least `least`: for Floats, of decimals."""
+    kinds, size = [kind for kind in KINDS.values() if kind.suits(task)], max(size, least + (task.a == FLOAT))
+    while True:
+        found = rng.choice(kinds).operands(task, size, rng, rng.randrange(120), least)
+        if found and max(notation.length(task.a, each) for each in found) >= least:
+            return found
