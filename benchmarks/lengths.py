@@ -32,7 +32,8 @@ from numvalue.studies.page import markdown_table
 from numvalue.training.logs import logged
 from numvalue.training.recipe_files import load_recipe
 
-RIVALS = {"plain": {"method": {"name": "plain"}}, "abacus": {"method": {"name": "abacus"}}}
+ABACUS = {"abacus": {"method": {"name": "abacus"}}}
+RIVALS = {"plain": {"method": {"name": "plain"}}, **ABACUS}
 ABLATION = {
     "no-bias": {"method.place_attention.bias": False},
     "no-shared-position": {"method.place_attention.shared_position": False},
@@ -47,8 +48,8 @@ SEEDS = [42, 1, 2]
 BASES = {
     "quick": ("nupa-quick", SEEDS, 2500, {}, RIVALS | {"no-chain-head": NO_CHAIN_HEAD}),
     "best": ("nupa-best", SEEDS[:1], 20_000, {}, RIVALS),
-    "random-quick": ("nupa-quick", SEEDS, 2500, RANDOM, ABLATION),
-    "random-best": ("nupa-best", SEEDS[:1], 20_000, RANDOM, RIVALS),
+    "random-quick": ("nupa-quick", SEEDS, 2500, RANDOM, ABACUS | ABLATION),
+    "random-best": ("nupa-best", SEEDS[:1], 20_000, RANDOM, ABACUS),
 }
 #: By name: the base, the seeds and the overrides.
 RUNS = {
@@ -115,7 +116,7 @@ CURVES = {
     ("best", "hard"): {"label": "The same, on hard cases", "color": "C3"},
     ("quick", "test"): {"label": "numvalue, ten minutes", "color": "C0", "linestyle": "--"},
     ("quick", "hard"): {"label": "The same, on hard cases", "color": "C3", "linestyle": "--"},
-    ("random-best-plain", "test"): {"label": "Plain tokens, an hour", "color": "C1"},
+    ("best-plain", "test"): {"label": "Plain tokens, an hour", "color": "C1"},
     ("random-best-abacus", "test"): {"label": "Abacus, an hour", "color": "C7"},
 }
 
