@@ -10,10 +10,11 @@ Each batch is of one kind, in the order of `_ROUND`:
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
+from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
@@ -119,6 +120,12 @@ class CalculatorJob(PromptJob):
         loss = partial(_loss, options.keep_weight)
         periodic = Questions.of(self.periodic, tokenizer, config)
         return Task(ordered, collate, loss, lambda model: periodic_scores(model, tokenizer, periodic, arguments))
+
+    def score(
+        self, model: Any, tokenizer: Any, batch_size: int, folder: Path, reached: Iterable[int]
+    ) -> dict[str, Any] | None:
+        """It names no trained lengths: the task's rows are mostly made up, and the head copies any length."""
+        return super().score(model, tokenizer, batch_size, folder, ())
 
 
 def _notes(maker: Maker, tokenizer: Any) -> Row:

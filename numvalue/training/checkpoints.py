@@ -101,6 +101,10 @@ def sweep(folder: Path) -> None:
             _delete(each.path)
 
 
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("checkpoint-"))
+
+
 def _checkpoints(folder: Path) -> list[Checkpoint]:
     steps = ((path.name.removeprefix("checkpoint-"), path) for path in folder.glob("checkpoint-*/"))
     return sorted(Checkpoint(int(step), path) for step, path in steps if step.isdecimal())

@@ -72,13 +72,11 @@ class Splits:
             )
         return cls(recipe, train, _sample(test, settings.periodic_items), test, seen)
 
-    def trained_lengths(self, arguments: TrainingArguments) -> list[int]:
-        """Of the rows that the run reaches."""
+    def trained_lengths(self, reached: Iterable[int]) -> list[int]:
         options = self.recipe.data.nupa
         if self.train is None:
             return list(range(options.min_length, options.max_length + 1))
-        batches = Batches(len(self.train), arguments, shuffle=True, epoch=lambda: 0)
-        return sorted({length_of(self.train[row]) for row in batches.reached()})
+        return sorted({length_of(self.train[row]) for row in set(reached)})
 
     def hard(self, longer: Iterable[int]) -> Cases:
         """The hard cases of the stream's tasks, at its greatest length and at the `longer` ones."""
@@ -205,7 +203,7 @@ class Batches:
         return len(range(0, self._end, self._size))
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = self._order()
+        order = self._order(self._epoch())
         for start in range(0, self._end, self._size):
             yield list(order[start : start + self._size][self._share])
 
@@ -218,12 +216,16 @@ class Batches:
         steps: int = self._arguments.max_steps
         return steps if steps > 0 else math.ceil(self._arguments.num_train_epochs * self.epoch_steps)
 
-    def reached(self) -> Sequence[int]:
-        """The rows of all processes. A run that is shorter than an epoch does not reach them all."""
-        return self._order()[: self.last_step * self._arguments.gradient_accumulation_steps * self._size]
+    def reached(self, steps: int) -> Iterator[int]:
+        """The rows that all processes train on in the first `steps`, some of them more than once."""
+        step_rows = self._arguments.gradient_accumulation_steps * self._size
+        for epoch, left in enumerate(range(steps, 0, -self.epoch_steps)):
+            yield from (rows := self._order(epoch)[: min(left * step_rows, self._end)])
+            if len(rows) == self._rows:
+                return
 
-    def _order(self) -> Sequence[int]:
-        generator = torch.Generator().manual_seed(self._seed + self._epoch())
+    def _order(self, epoch: int) -> Sequence[int]:
+        generator = torch.Generator().manual_seed(self._seed + epoch)
         return torch.randperm(self._rows, generator=generator).tolist() if self._shuffle else range(self._rows)
 
 

@@ -1,7 +1,7 @@
 """A run on prompts and completions: its rows, and its scores by generating."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,6 @@ class PromptJob(Job):
         with explaining("", remedy, MissingColumn):
             self.recipe, self.splits, self._longer = recipe, self.split(recipe), longer
         self.periodic = self.splits.periodic
-        self._trained_lengths: list[int] = []  # `task` fills it, but not a calculator's, whose questions are made up
         _check_metric(best_metric(recipe), self.periodic)
 
     def split(self, recipe: Recipe) -> Splits:
@@ -54,7 +53,6 @@ class PromptJob(Job):
         training = StreamedRows(splits, rows, arguments) if splits.train is None else rows(splits.train)
         periodic, collate = Questions(self.periodic, rows(self.periodic), 0), Collator(padding_id(tokenizer))
         self.sample = periodic.rows[:1] or [training[0]]
-        self._trained_lengths = splits.trained_lengths(arguments)
         loss = build_batch_loss(tokenizer, self.recipe.method, arguments.label_smoothing_factor)
 
         def evaluate(model: PreTrainedModel) -> dict[str, float]:
@@ -74,12 +72,14 @@ class PromptJob(Job):
         logger.info("Answering the %d prompts of the test set.", len(test.rows))
         return answer(model, tokenizer, test, batch_size=batch_size, progress=True, sharded=True)
 
-    def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
+    def score(
+        self, model: Any, tokenizer: Any, batch_size: int, folder: Path, reached: Iterable[int]
+    ) -> dict[str, Any] | None:
         splits = self.splits
         if not splits.test:
             return None
         results = self.measure(model, tokenizer, batch_size)
-        results |= {"seen_in_training": splits.seen, "trained_lengths": self._trained_lengths}
+        results |= {"seen_in_training": splits.seen, "trained_lengths": splits.trained_lengths(reached)}
         if self._longer and (items := splits.longer()):
             results["longer"] = score_longer(model, tokenizer, items, batch_size)
         if cases := splits.hard(map(int, results.get("longer", {}).get("by_length", ()))):

@@ -92,17 +92,17 @@ def run_recipe(
             if settings.method.name == "places":
                 model.register_load_state_dict_pre_hook(rename_old_keys)
         trainer = RunTrainer(model, tokenizer, arguments, job, interrupts)
-        start.check(folder, trainer.last_step)
+        start.check(folder, last_step := trainer.batches.last_step)
     if recipe is not None and source is not recipe:
         logger.info("Going on with the recipe stored in %s: the built-in %s may have changed since.", source, recipe)
-    if 0 < start.step < trainer.last_step != start.planned_steps and "constant" not in arguments.lr_scheduler_type:
+    if 0 < start.step < last_step != start.planned_steps and "constant" not in arguments.lr_scheduler_type:
         logger.warning(
             "The steps so far had the learning rates of a run of %d steps, so this one will differ from an unbroken "
             "one of %d. To extend runs exactly, use training.lr_scheduler_type: constant.",
             start.planned_steps,
-            trainer.last_step,
+            last_step,
         )
-    if settings.warmup_steps >= trainer.last_step:
+    if settings.warmup_steps >= last_step:
         logger.warning("method.warmup_steps covers the whole run, so only numvalue's own parts will be trained.")
     repository = processes.on_main(lambda: record.open_repository(settings))
 
@@ -115,12 +115,14 @@ def run_recipe(
                 _begin(folder, settings, arguments.seed, start, begun, built_in_name(recipe or source))
         trained = f"{model.num_parameters(only_trainable=True):,}"
         logger.info("Training %s parameters in %s, from step %d.", trained, folder, start.step)
-        if start.step < trainer.last_step:
+        if start.step < last_step:
             model, step, best = _fit(trainer, start), trainer.state.global_step, trainer.state.best_model_checkpoint
         else:
             step = start.step
             trainer.rotate(best := start.best(folder))
+        reached = trainer.batches.reached(step)
         if trainer.ends_with_best and best:
+            reached = trainer.batches.reached(checkpoints.step_of(Path(best)))
             model = model.cpu()  # to make room on the device
             model = reopen(settings, Path(best))[0]
         model.to(arguments.device)
@@ -132,7 +134,7 @@ def run_recipe(
         interrupts.stop_deferring()
 
         with trainer.accelerator.autocast():
-            results = job.score(model, tokenizer, size := arguments.per_device_eval_batch_size, folder)
+            results = job.score(model, tokenizer, size := arguments.per_device_eval_batch_size, folder, reached)
             if settings.backbone.pretrained and not in_study:
                 compared = before.compare(job, model, tokenizer, size, tested=results is not None)
                 if results is None:

@@ -1,6 +1,6 @@
 """The trainer of a run: with checkpoints, and with safe stops. And `Job`, what it needs to know of a kind of data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,8 +30,13 @@ class Job(Protocol):
     def measure(self, model: Any, tokenizer: Any, batch_size: int) -> dict[str, Any]:
         """Any model's results on the test set."""
 
-    def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
-        """Score the test set, if there is one, and save what goes with the results. The run saves those."""
+    def score(
+        self, model: Any, tokenizer: Any, batch_size: int, folder: Path, reached: Iterable[int]
+    ) -> dict[str, Any] | None:
+        """Score the test set, if there is one, and save what goes with the results. The run saves those.
+
+        `reached` are the indices of the task's rows that the model has trained on.
+        """
 
     def save_place(self, checkpoint: Path, step: int) -> None:
         """Note how far the data has been read, unless the step tells that. Only the main process calls it."""

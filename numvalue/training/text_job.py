@@ -153,7 +153,9 @@ class TextJob(Job):
         logger.info("Scoring the test text.")
         return score_text(model, tokenizer, [self.test], window=self._window, batch_size=batch_size, progress=True)
 
-    def score(self, model: Any, tokenizer: Any, batch_size: int, folder: Path) -> dict[str, Any] | None:
+    def score(
+        self, model: Any, tokenizer: Any, batch_size: int, folder: Path, reached: Iterable[int]
+    ) -> dict[str, Any] | None:
         if not self.test:
             return None
         results = self.measure(model, tokenizer, batch_size) | {"seen_in_training": self.seen}

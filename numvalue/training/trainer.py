@@ -69,14 +69,10 @@ class RecipeTrainer(Trainer):
         self.add_callback(self._schedule)
         self._whole = WholeCopy(self.model) if self.is_fsdp_enabled else None
         self._compiled = CompiledBlocks(self.model).active if compiles_blocks(recipe) else nullcontext
-        self._batches = Batches(len(task.rows), self.args, shuffle=task.shuffle, epoch=self._epoch)
+        self.batches = Batches(len(task.rows), self.args, shuffle=task.shuffle, epoch=self._epoch)
         for name in ("logging_steps", "eval_steps", "save_steps"):  # as a checkpoint has them, or resuming warns
             if 0 < (share := getattr(self.args, name) or 0) < 1:
-                setattr(self.args, name, math.ceil(self.last_step * share))
-
-    @property
-    def last_step(self) -> int:
-        return self._batches.last_step
+                setattr(self.args, name, math.ceil(self.batches.last_step * share))
 
     def fit(self, checkpoint: Path | None = None) -> PreTrainedModel:
         """Train to the last step, and return the whole model."""
@@ -94,7 +90,7 @@ class RecipeTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         options = loader_options(self.args)
-        return DataLoader(self.train_dataset, batch_sampler=self._batches, collate_fn=self.data_collator, **options)
+        return DataLoader(self.train_dataset, batch_sampler=self.batches, collate_fn=self.data_collator, **options)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         with processes.together():
@@ -134,4 +130,4 @@ class RecipeTrainer(Trainer):
         return metrics
 
     def _epoch(self) -> int:
-        return int(self.state.global_step // self._batches.epoch_steps)
+        return int(self.state.global_step // self.batches.epoch_steps)

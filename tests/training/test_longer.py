@@ -76,8 +76,20 @@ def test_a_run_on_a_file_is_scored_by_length_and_says_which_it_never_trained_on(
         assert imread(folder / "by-length.png").std() > 0
 
 
-@pytest.mark.parametrize("length", [{"max_steps": 2}, {"max_steps": -1, "num_train_epochs": 0.3}])
-def test_a_run_of_less_than_an_epoch_counts_only_the_rows_that_it_reached(tiny_recipe, monkeypatch, length):
+FIRST_IS_BEST = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+FIRST_IS_BEST |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "learning_rate": 0.01, "warmup_steps": 0}
+
+
+@pytest.mark.parametrize(
+    ("length", "steps"),
+    [
+        ({"max_steps": -1, "num_train_epochs": 0.3}, 2),
+        ({"max_steps": 2, "per_device_train_batch_size": 7, "dataloader_drop_last": True}, 2),
+        ({"max_steps": 3, **FIRST_IS_BEST}, 1),
+    ],
+    ids=["part of an epoch", "dropped rows", "an earlier best model"],
+)
+def test_a_run_counts_only_the_rows_that_its_model_has_trained_on(tiny_recipe, monkeypatch, length, steps):
     Path("a.csv").write_text("prompt,completion\n" + "".join(f"{'7' * size} =,1\n" for size in range(1, 13)))
     Path("b.csv").write_text("prompt,completion\n1 =,1\n")
     settings = {"data.file": "a.csv", "eval.file": "b.csv", "training.per_device_train_batch_size": 2}
@@ -86,8 +98,8 @@ def test_a_run_of_less_than_an_epoch_counts_only_the_rows_that_it_reached(tiny_r
 
     run = numvalue.train(tiny_recipe, overrides=settings | {f"training.{key}": each for key, each in length.items()})
 
-    seen = [run.tokenizer.decode(row).count("7") for batch in batches for row in batch["input_ids"]]
-    assert run.results["trained_lengths"] == sorted(seen) and len(seen) == 4
+    seen = {run.tokenizer.decode(row).count("7") for batch in batches[:steps] for row in batch["input_ids"]}
+    assert run.results["trained_lengths"] == sorted(seen) and 0 < len(seen) < 12
 
 
 def test_only_aligned_tasks_go_past_their_official_lengths(tiny_recipe):
