@@ -105,3 +105,18 @@ def test_hard_rows_keep_the_mix_of_tasks(lengths):
     rows = list(islice(nupa.stream(tasks=tasks, min_length=low, max_length=high, hard_share=0.9), 600))
 
     assert 260 < sum("Float" in row.task for row in rows) < 340
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "message"),
+    [
+        (nupa.hard_cases, {"length": 2.5}, "length is 2.5"),
+        (nupa.hard_cases, {"length": 0}, "length is 0"),
+        (nupa.hard_cases, {"length": 7, "per_kind": "3"}, "per_kind is '3'"),
+        (nupa.generate, {"per_length": 2.5}, "per_length is 2.5"),
+        (nupa.stream, {"max_length": 7.0}, "Give whole numbers"),
+    ],
+)
+def test_a_length_or_count_must_be_a_whole_number(function, options, message):
+    with pytest.raises(NumValueError, match=message):
+        function(**options)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from hashlib import blake2b
 from itertools import accumulate, chain, product
+from numbers import Integral
 from random import Random
 from typing import Literal, get_args
 
@@ -74,7 +75,8 @@ def hard_cases(
 
     A kind has fewer, or is left out, where the length is too short for it.
     """
-    _check_options(length, length, "official")
+    if not (isinstance(length, Integral) and 1 <= length <= MAX_LENGTH):
+        raise NumValueError(f"length is {length!r}. Give a whole number from 1 to {MAX_LENGTH}.")
     _check_sample(split, "per_kind", per_kind)
 
     def cell(name: str, kind: Kind) -> list[Example]:
@@ -134,6 +136,8 @@ def stream(
 
 
 def _check_options(min_length: int, max_length: int, sig: str) -> None:
+    if not all(isinstance(each, Integral) for each in (min_length, max_length)):
+        raise NumValueError(f"The lengths are {min_length!r} to {max_length!r}. Give whole numbers, such as 1 and 7.")
     if not 1 <= min_length <= max_length <= MAX_LENGTH:
         raise NumValueError(
             f"The lengths are {min_length} to {max_length}. Keep 1 <= min_length <= max_length <= {MAX_LENGTH}."
@@ -145,8 +149,8 @@ def _check_options(min_length: int, max_length: int, sig: str) -> None:
 def _check_sample(split: str, name: str, count: int) -> None:
     if split not in get_args(Split):
         raise NumValueError(f"split is {split!r}. Choose from: {', '.join(get_args(Split))}.")
-    if count < 1:
-        raise NumValueError(f"{name} is {count}. Ask for at least 1.")
+    if not (isinstance(count, Integral) and count >= 1):
+        raise NumValueError(f"{name} is {count!r}. Ask for at least 1, as a whole number.")
 
 
 def _item(task: Task, a: str, b: str, split: Split, sig: Sig = "official") -> Example | None:
