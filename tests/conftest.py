@@ -61,6 +61,11 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
 def cheap_runs(request, monkeypatch):
     """A run's plot, the sample for its vocabulary and an untrained model's working each take as long as the rest."""
     if "room_for_working" not in request.fixturenames:
@@ -183,7 +188,6 @@ def tiny_recipe():
 
 @pytest.fixture
 def cli(tmp_path, tiny_recipe, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(tiny_recipe))
 
@@ -243,7 +247,6 @@ def launch(tmp_path, tiny_recipe, loopback, monkeypatch):
 
     Each is forked from one that has done the slow imports. `before` runs first in each, with the names of `child.py`.
     """
-    monkeypatch.chdir(tmp_path)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["preloaded"])
     monkeypatch.setenv("PYTHONPATH", str(CHILD.parent), prepend=os.pathsep)

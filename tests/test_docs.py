@@ -34,8 +34,7 @@ def script(page):
 
 
 @pytest.mark.hub
-def test_distilgpt2_learns_each_pages_row_and_a_new_process_gets_it_back(tmp_path, monkeypatch, capsys, launch):
-    monkeypatch.chdir(tmp_path)
+def test_distilgpt2_learns_each_pages_row_and_a_new_process_gets_it_back(monkeypatch, capsys, launch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
 
     for page in ("docs/models.md", "docs/lora.md"):
@@ -52,8 +51,7 @@ def test_distilgpt2_learns_each_pages_row_and_a_new_process_gets_it_back(tmp_pat
         assert launch("generate", name, "12.5 + 7 =")[0].out == "19.5\n"
 
 
-def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(capsys):
     toy = '"training.max_steps": 50, "training.per_device_train_batch_size": 16, "training.eval_strategy": "no", '
     toy += '"eval.longer_lengths": [], "backbone.config.num_hidden_layers": 2'
     snippet, _ = blocks("README.md", "python")
@@ -68,8 +66,7 @@ def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(tmp_path, mon
     assert losses[-1] < losses[0] / 2
 
 
-def test_the_readme_attaches_and_opens_the_saved_model_with_from_pretrained(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_readme_attaches_and_opens_the_saved_model_with_from_pretrained():
     _, snippet = blocks("README.md", "python")
     stand_in = re.search(r'attach\("(.*?)"', snippet)[1]  # a folder of that name comes before the hub
     base = numvalue.build_tokenizer(["12.5 + 7 = 19.5"] * 10)
@@ -127,8 +124,7 @@ def test_the_extending_pages_parts_are_trained():
 
 
 @pytest.mark.hub
-def test_the_losses_pages_python_writes_the_expected_digit(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_losses_pages_python_writes_the_expected_digit(capsys):
     names = {"__name__": "page"}
 
     exec("\n".join(blocks("docs/losses.md", "python")), names)
@@ -137,8 +133,7 @@ def test_the_losses_pages_python_writes_the_expected_digit(tmp_path, monkeypatch
 
 
 @pytest.mark.hub
-def test_the_scoring_pages_python_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_scoring_pages_python_runs():
     names = {"__name__": "page"}
 
     shorter = script("docs/scoring.md").replace("* 20, window=128", "* 2, window=16")
@@ -162,8 +157,7 @@ def write_cars():
         Path(name).write_text("power,fuel,price\n" + "".join(rows))
 
 
-def test_the_tables_pages_python_learns_the_prices(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_tables_pages_python_learns_the_prices():
     write_cars()
     names = {}
 

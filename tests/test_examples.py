@@ -51,9 +51,7 @@ runpy.run_module("gpu", run_name="__main__")
 
 
 @pytest.fixture
-def regression(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
+def regression(monkeypatch):
     def run(train, test="x\n1\n", *options):
         Path("train.csv").write_text(train, encoding="utf-8")
         Path("test.csv").write_text(test, encoding="utf-8")

@@ -36,7 +36,6 @@ SCORES = {"items": 1, "digest": "", "metrics": {}, "right": "1", "by_length": {}
 @pytest.fixture
 def plug(tmp_path, monkeypatch):
     """Write the plugin's two files, and import them as a new process would."""
-    monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
 
     def run(code=PLUGIN, constants="SCALE = 1"):

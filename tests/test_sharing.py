@@ -52,7 +52,6 @@ def hub(tmp_path, monkeypatch):
             raise EntryNotFoundError(source)
         return load_card(path)
 
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
     monkeypatch.setattr(HfApi, "create_repo", lambda _, name, **options: SimpleNamespace(repo_id=name))

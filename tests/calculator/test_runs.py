@@ -19,8 +19,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def overrides(make_backbone, base_tokenizer, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def overrides(make_backbone, base_tokenizer, monkeypatch):
     monkeypatch.setattr("numvalue.eval.runner._WORKING_ROOM", 4)
     monkeypatch.setattr("numvalue.training.calculator_job._PASSAGE", 4)
     make_backbone(max_position_embeddings=2048).save_pretrained("base")
@@ -115,8 +114,7 @@ def test_the_readmes_replies_are_those_of_the_shipped_model(cli):
 
 
 @pytest.mark.hub
-def test_the_pages_own_loop_teaches_distilgpt2_a_long_product(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_the_pages_own_loop_teaches_distilgpt2_a_long_product(capsys):
     torch.manual_seed(0)
     _, loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs/calculator.md").read_text(encoding="utf-8"), re.DOTALL)
 

@@ -146,10 +146,7 @@ def test_a_bad_conversation_is_refused_by_its_line(tmp_path, record, message):
         read(tmp_path / "a.jsonl")
 
 
-def test_a_recipe_learns_conversations_and_the_commands_answer_them(
-    tiny_recipe, base_tokenizer, tmp_path, capsys, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
+def test_a_recipe_learns_conversations_and_the_commands_answer_them(tiny_recipe, base_tokenizer, tmp_path, capsys):
     chatty(base_tokenizer).save_pretrained("tokenizer")
     records = [{"messages": MESSAGES}, {"question": "3 + 4?", "answer": "#### 7"}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))

@@ -22,10 +22,9 @@ LESSONS = {
 
 
 @pytest.fixture
-def make_adapter(make_backbone, base_tokenizer, tmp_path, monkeypatch):
+def make_adapter(make_backbone, base_tokenizer):
     """Saves "adapter" over "base" in the current folder. Its weights are far from their start."""
     peft = pytest.importorskip("peft")
-    monkeypatch.chdir(tmp_path)
 
     def make(tied=False, **options):
         make_backbone(tie_word_embeddings=tied).save_pretrained("base")

@@ -29,9 +29,7 @@ def study(tiny_recipe):
 
 
 @pytest.fixture
-def compare(study, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
+def compare(study, capsys):
     def run(*arguments, status=0):
         Path("mine.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
         capsys.readouterr()

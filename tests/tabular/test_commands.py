@@ -23,11 +23,6 @@ TABLE = pd.DataFrame({"size": SIZES, "town": ["Århus", "=1+1", "Köln"] * 40, "
 TABLE["price"] = -2.5 * SIZES
 
 
-@pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def fit(cli, name="t.csv", *options, status=0):
     return cli("fit", name, "--target", "price", "--out", "run", *TOY, *options, status=status)
 

@@ -64,9 +64,8 @@ def words(tmp_path, tiny_recipe):
 
 
 @pytest.mark.full_vocabulary
-def test_a_launcher_trains_the_stream_as_one_process_does(tiny_recipe, loopback, tmp_path, monkeypatch):
+def test_a_launcher_trains_the_stream_as_one_process_does(tiny_recipe, loopback, tmp_path):
     """With --multi_gpu, accelerate adds its own settings and then runs torchrun, so one start tries both."""
-    monkeypatch.chdir(tmp_path)
     del tiny_recipe["training"]["ddp_find_unused_parameters"]
     tiny_recipe["eval"].update(longer_lengths=[4, 200], longer_per_length=2)  # 200 is past the context
     Path("tiny.yaml").write_text(yaml.safe_dump(tiny_recipe))

@@ -130,8 +130,7 @@ def test_held_out_prompts_take_all_their_copies_along(tiny_recipe, tmp_path):
     assert not {each.prompt for each in splits.train} & {each.prompt for each in splits.test}
 
 
-def test_several_files_are_one_set(tiny_recipe, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_several_files_are_one_set(tiny_recipe, tmp_path):
     for name, rows in {"a": "1 =,1\n2 =,2", "b": "3 =,3", "c": "3 =,3", "d": "4 =,4"}.items():
         (tmp_path / f"{name}.csv").write_text(f"prompt,completion\n{rows}\n")
 

@@ -24,9 +24,8 @@ RESUME = ["train", "--out", "run", "--resume"]
 
 
 @pytest.fixture
-def tiny_recipe(tiny_recipe, tmp_path, monkeypatch):
+def tiny_recipe(tiny_recipe):
     """With dropout, and epochs of three steps."""
-    monkeypatch.chdir(tmp_path)
     Path("rows.csv").write_text("prompt,completion\n" + "".join(f"{n} + 1 =, {n + 1}\n" for n in range(11)))
     tiny_recipe["backbone"]["config"]["attention_dropout"] = 0.1
     tiny_recipe["data"] = {"file": "rows.csv"}

@@ -38,8 +38,7 @@ def texts(path, column="text"):
 
 
 @pytest.fixture
-def recipe(tiny_recipe, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def recipe(tiny_recipe):
     pd.DataFrame({"text": STORIES}).to_json("stories.jsonl", orient="records", lines=True)
     tiny_recipe["data"] = {"file": "stories.jsonl", "block_size": 48}
     tiny_recipe["backbone"]["max_vocab_size"] = 300
