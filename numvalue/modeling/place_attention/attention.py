@@ -29,7 +29,7 @@ from numvalue.modeling.workarounds import eager, of_any_size
 Options = dict[str, Any]  # those of `PlaceOptions`
 #: A key's buckets: a word, part of an exponent, a digit far below, each near d upwards, and last a digit far above.
 _NO_BIAS, _OF_EXPONENT, _FAR_BELOW, _NEAR = range(4)
-_STORED_NEAR = 3  # the weights' order: an exponent, far below, far above, and each near d
+_STORED_EXPONENT, _STORED_NEAR = 0, 3  # the weights' order: an exponent, far below, far above, and each near d
 _HIDDEN = -1e4  # exactly zero after the softmax, and finite in float16
 _PLACES, _RANKS = 2, 7  # the greatest place and rank that have a vector of their own
 _EXPONENT_ROW = 2 * _PLACES + 1  # of `vectors`: after those of the places, and before those of the ranks
@@ -67,7 +67,8 @@ class _Pairs:
     def __init__(self, weights: PositionsAndBias, tables: Tensor, roles: DigitRoles, starts: Tensor | None) -> None:
         self.options, self.tables, self.gates, self.roles = weights.options, tables, weights.gates, roles
         self.places = torch.stack([roles.place, -roles.rank])
-        self.lowest = torch.where(roles.is_digit, _FAR_BELOW, (roles.part >= E_MARK) * _OF_EXPONENT)[:, None]
+        others = torch.where(roles.part >= E_MARK, _OF_EXPONENT, _NO_BIAS)
+        self.lowest = others.masked_fill(roles.is_digit, _FAR_BELOW)[:, None]
         self.highest = self.lowest.masked_fill(self.lowest == _FAR_BELOW, tables.shape[3] - 1)
         self.documents = None if starts is None else starts.to(roles.part.device).cumsum(1)
         self.columns = None if self.gates is None else Columns.of(roles, self.places[0], self.documents)
@@ -122,7 +123,7 @@ def _peaked(options: Options, layers: int, heads: int) -> Tensor:
     peaks[:, local:] = -1
     away = (torch.arange(-options["below"], options["above"] + 1) - peaks[..., None]).abs()
     tables = F.pad(torch.tensor([3, 0.5, -2])[away.clamp(max=2)], (_STORED_NEAR, 0))
-    tables[:, :local, 0] = -2
+    tables[:, :local, _STORED_EXPONENT] = -2
     tables[:, local : local + global_] = 0
     tables[:, heads - chain :, _STORED_NEAR] = 3  # the one bucket of a search
     return tables
