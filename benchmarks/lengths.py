@@ -92,8 +92,9 @@ def equal_time_steps(name, out):
         return steps
     stored = json.loads(path.read_text()) if path.exists() else {"seconds": {}}
     seconds = stored["seconds"]
-    if untimed := {name, base} - seconds.keys():
-        seconds |= {each: step_seconds(recipe, RUNS[each][2]) for each in untimed}
+    if name not in seconds:  # side by side with its base, whose stored time may be from a faster or slower machine
+        own, of_base = (step_seconds(recipe, RUNS[each][2]) for each in (name, base))
+        seconds[name] = seconds.setdefault(base, of_base) * own / of_base
         path.write_text(json.dumps({**stored, "machine": describe()}, indent=2) + "\n")
     return int(round(steps * seconds[base] / seconds[name], -2))
 
