@@ -22,7 +22,7 @@ def load_with_examples(
 ) -> tuple[list[Example], Any, Any]:
     """The examples of `data`, or else the run's own test set, or else NUPA's; and the model and its tokenizer."""
     own = Path(run, PREDICTIONS_FILE)
-    trained = {} if data is None and own.is_file() else _trained_on(Path(run))  # its own rows say what they are
+    trained = {} if data is None and own.is_file() else trained_on(Path(run))  # its own rows say what they are
     examples = None if data is None else _read(data, trained, **columns)  # a bad file is refused before the load
     model, tokenizer = load(run)
     if examples is None:
@@ -49,7 +49,7 @@ def _read(path: Path, trained: dict[str, Any], **asked: str | None) -> list[Exam
         raise error
 
 
-def _trained_on(run: Path) -> dict[str, Any]:
+def trained_on(run: Path) -> dict[str, Any]:
     """The `data` section of the recipe that a run or one of its checkpoints comes from, if it is one."""
     from numvalue.training.recipe_files import load_recipe
     from numvalue.training.record import RECIPE_FILE, RUN_FILE

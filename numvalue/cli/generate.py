@@ -2,6 +2,7 @@
 
 import re
 from itertools import pairwise, takewhile
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -33,20 +34,21 @@ def command(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Put -- before a prompt that starts with a minus.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help=_BUDGET)] = 64,
     chat: Annotated[bool, typer.Option("--chat", help="Ask the prompt as a user's turn, in the template.")] = False,
-    no_chat: Annotated[bool, typer.Option("--no-chat", help="Give even a chat calculator the bare prompt.")] = False,
+    no_chat: Annotated[bool, typer.Option("--no-chat", help="Give the bare prompt, however it was trained.")] = False,
     explain: Annotated[bool, typer.Option("--explain", help="Also list each number that a calculator wrote.")] = False,
     calculator: Annotated[bool, typer.Option(help="With a calculator's head, or as a control without.")] = True,
     plugins: Plugins = None,
 ) -> None:
     """Print what a model writes after a prompt."""
     from numvalue.calculator.configuration import CalculatorConfig
+    from numvalue.cli.examples import trained_on
     from numvalue.pretrained import load_config
 
     one_process("generate")
     model, tokenizer = load(run, calculator=calculator)
     config = model.config if calculator else load_config(run)
     calculates = isinstance(config, CalculatorConfig)
-    as_turn = chat or (calculates and config.chat and not no_chat)
+    as_turn = chat or (not no_chat and (getattr(config, "chat", False) or trained_on(Path(run)).get("chat")))
     asked, budget = [{"role": "user", "content": prompt}] if as_turn else prompt, max_new_tokens
     if calculates and getattr(context.get_parameter_source("max_new_tokens"), "name", "") == "DEFAULT":
         budget = 128 + 4 * len(prompt)  # for the operands and their product

@@ -170,8 +170,16 @@ def test_a_recipe_learns_conversations_and_the_commands_answer_them(tiny_recipe,
         (["eval", "run"], "exact_match 1.000"),
         (["eval", "run", "--data", "a.jsonl"], "exact_match 1.000"),
         (["generate", "run", "3 + 4?", "--chat"], "#### 7\n"),
+        (["generate", "run", "3 + 4?"], "#### 7\n"),
     ]:
         capsys.readouterr()
         with pytest.raises(SystemExit):
             main(arguments)
         assert expected in capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        main(["generate", "run", "3 + 4?", "--no-chat"])
+    assert (
+        capsys.readouterr().out.strip()
+        == numvalue.complete(run.model, run.tokenizer, ["3 + 4?"])[0].strip()
+        != "#### 7"
+    )
