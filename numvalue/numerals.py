@@ -98,9 +98,10 @@ class Numeral(NamedTuple):
 
 
 def find_numbers(text: str, *, grammar_version: int = GRAMMAR_VERSION) -> list[Number]:
-    """The numbers of `text`, from left to right. `"3-4 is -$1"` holds 3, 4 and -1."""
+    """The numbers of `text`, from left to right. `"3-4 is -$1"` holds 3, 4 and -1. One after `<nonum>` is none."""
     check_version("grammar_version", grammar_version, GRAMMAR_VERSION)
-    return [Number(match[0], *match.span()) for match in ITEMS[grammar_version].finditer(text) if match["number"]]
+    found = (Number(match[0], *match.span()) for match in ITEMS[grammar_version].finditer(text) if match["number"])
+    return [number for number in found if not text.endswith((NO_NUM, f"{NO_NUM} "), 0, number.start)]
 
 
 def plainly(number: str) -> str:

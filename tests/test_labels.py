@@ -48,3 +48,19 @@ def test_a_tokenizer_whose_rule_lacks_the_mark_is_refused(request):
 def test_a_mark_that_no_number_follows_is_refused(make_model, tokenizer):
     with pytest.raises(numvalue.NumValueError, match="no number follows <nonum>"):
         numvalue.complete(make_model(), tokenizer, ["<nonum>Option 3"])
+
+
+@pytest.mark.parametrize("mark", ["<nonum>", "<nonum> "])
+def test_a_label_is_past_no_limit_and_has_no_length(make_model, tokenizer, mark):
+    prompt = f"id {mark}{'7' * 40} is 12"
+
+    results = numvalue.evaluate(make_model(encoder="mlp"), tokenizer, [Example(prompt, " 1")])
+
+    assert [number.text for number in numvalue.find_numbers(prompt)] == ["12"]
+    assert (list(results["by_length"]), results["fallback_count"]) == (["2"], 0)
+
+
+def test_saved_predictions_ask_with_the_same_marks(make_model, tokenizer):
+    numvalue.evaluate(make_model(), tokenizer, [Example("Option <nonum>3 costs", " 12")], out="scored")
+
+    assert [each.prompt for each in numvalue.data.read("scored/predictions.jsonl")] == ["Option <nonum>3 costs"]

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from operator import call
 from typing import Any
 
@@ -11,7 +12,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from numvalue import processes
 from numvalue.data import Example
-from numvalue.data.example import is_marked, unmarked
 from numvalue.data.nupa.generator import split_of
 from numvalue.data.nupa.tasks import TASKS
 from numvalue.errors import NumValueError
@@ -21,6 +21,7 @@ from numvalue.eval.quantities import true_answer
 from numvalue.eval.selection import examples_of, length_of, sample_in_order, select
 from numvalue.folders import claimed, unused
 from numvalue.inference.complete import Questions, generate_all
+from numvalue.numerals import NO_NUM
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +89,8 @@ def answer(
     turn a longer text into the right one.
     """
     examples, rows, fallback_count = questions
-    examples = [unmarked(each) if is_marked(each) else each for each in examples]
+    # No model writes the mark of a label. A prompt keeps its own, so that the saved predictions can be asked again.
+    examples = [replace(each, completion=each.completion.replace(NO_NUM, "")) for each in examples]
     _warn_of_overlap(examples)
     least = [_WORKING_ROOM if each.task not in TASKS and true_answer(each.completion) else 0 for each in examples]
     budgets = [budget or max(room * len(row.completion) + 8, floor) for row, floor in zip(rows, least, strict=True)]

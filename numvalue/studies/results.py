@@ -19,7 +19,7 @@ from numvalue.errors import NumValueError
 from numvalue.eval.quantities import final_answers, numeric_metrics, paired_values, value_match
 from numvalue.eval.report import METRICS, bucket
 from numvalue.folders import read_json, writing
-from numvalue.numerals import plainly
+from numvalue.numerals import NO_NUM, plainly
 from numvalue.studies.study import Trial
 from numvalue.training.recipe_files import validated
 from numvalue.training.record import code_digests, digest_of, digests
@@ -46,6 +46,7 @@ class Scores(BaseModel):
         frame = pd.DataFrame(predictions).sort_values("length", kind="stable")
         frame["bucket"] = [bucket(*pair) for pair in zip(frame["task"], frame["length"], strict=True)]
         asked = json.dumps([(each["prompt"], each["completion"]) for each in predictions])
+        asked = asked.replace(NO_NUM, "")  # a label's mark does not make it another test
         groups: dict[str, Any] = {
             f"by_{key}": frame.groupby(key, sort=False)["exact_match"].mean().to_dict()
             for key in ("length", "task", "bucket")
