@@ -56,7 +56,7 @@ def test_the_readmes_snippet_learns_and_prints_a_sum_and_its_score(capsys):
     toy += '"eval.longer_lengths": [], "backbone.config.num_hidden_layers": 2'
     snippet, _ = blocks("README.md", "python")
 
-    exec(snippet.replace('"training.max_steps": 500', toy).replace("=100)", "=10)"), names := {})
+    exec(snippet.replace('"training.max_steps": 800', toy).replace("=100)", "=10)"), names := {})
 
     (shown,), (line, score) = blocks("README.md", "text"), capsys.readouterr().out.splitlines()
     question, answer = shown.splitlines()[0].split(" = ")
