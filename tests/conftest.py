@@ -87,6 +87,12 @@ def base_tokenizer():
     return numvalue.build_tokenizer(["12 + 7 = 19", "it is 3 and 4"] * 10)
 
 
+@pytest.fixture(autouse=True)
+def padding_on_the_right(base_tokenizer):
+    """transformers' pipeline turns its tokenizer to the left, and all tests share this one."""
+    base_tokenizer.padding_side = "right"
+
+
 @pytest.fixture
 def make_backbone(base_tokenizer):
     def make(model_type="llama", load_options=None, **config):
