@@ -32,8 +32,7 @@ from numvalue.studies.page import markdown_table
 from numvalue.training.logs import logged
 from numvalue.training.recipe_files import load_recipe
 
-ABACUS = {"abacus": {"method": {"name": "abacus"}}}
-RIVALS = {"plain": {"method": {"name": "plain"}}, **ABACUS}
+RIVALS = {name: {"method": {"name": name}} for name in ("plain", "abacus")}
 ABLATION = {
     "no-bias": {"method.place_attention.bias": False},
     "no-shared-position": {"method.place_attention.shared_position": False},
@@ -48,8 +47,7 @@ SEEDS = [42, 1, 2]
 BASES = {
     "quick": ("nupa-quick", SEEDS, 2500, {}, RIVALS | {"no-chain-head": NO_CHAIN_HEAD}),
     "best": ("nupa-best", SEEDS[:1], 20_000, {}, RIVALS),
-    "random-quick": ("nupa-quick", SEEDS, 2500, RANDOM, ABACUS | ABLATION),
-    "random-best": ("nupa-best", SEEDS[:1], 20_000, RANDOM, ABACUS),
+    "random-quick": ("nupa-quick", SEEDS, 2500, RANDOM, ABLATION),
 }
 #: By name: the base, the seeds and the overrides.
 RUNS = {
@@ -118,7 +116,7 @@ CURVES = {
     ("quick", "test"): {"label": "numvalue, ten minutes", "color": "C0", "linestyle": "--"},
     ("quick", "hard"): {"label": "The same, on hard cases", "color": "C3", "linestyle": "--"},
     ("best-plain", "test"): {"label": "Plain tokens, an hour", "color": "C1"},
-    ("random-best-abacus", "test"): {"label": "Abacus, an hour", "color": "C7"},
+    ("best-abacus", "test"): {"label": "Abacus, an hour", "color": "C7"},
 }
 
 
