@@ -98,3 +98,13 @@ def test_a_card_names_the_plugin_that_loading_needs(plug):
     assert "--plugin own_parts" in usage(adapter=False, options=METHODS["head own_head"])
     assert "--plugin own_parts" in usage(adapter=False, options=METHODS["encoder own_encoder"])
     assert "plugin" not in usage(adapter=False, options={"encoder": "mlp", "heads": {"mixture": 1}})
+
+
+def test_a_plain_model_answers_without_the_plugin_of_its_loss(cli):
+    cli("train", "tiny.yaml", "--out", "run", "--max-steps=1", "--set", "method={name: plain, losses: {ntl_was: 1}}")
+    stored, before = Path("run/recipe.yaml"), cli("generate", "run", "1 + 1 =", "--max-new-tokens=2").out
+    stored.write_text(stored.read_text().replace("ntl_was", "never_registered"))
+
+    assert "never_registered" in stored.read_text()
+    assert cli("generate", "run", "1 + 1 =", "--max-new-tokens=2").out == before
+    assert "exact_match" in cli("eval", "run", "--data", "run/predictions.jsonl", "--limit=1").out

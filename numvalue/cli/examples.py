@@ -57,4 +57,5 @@ def trained_on(run: Path) -> dict[str, Any]:
     run = run.parent if run.name.startswith("checkpoint-") else run
     if not ((run / RECIPE_FILE).is_file() and (run / RUN_FILE).is_file()):
         return {}
-    return load_recipe(run / RECIPE_FILE).data.model_dump()
+    without_losses: dict[str, Any] = {"method.losses": {}, "method.cross_entropy": {}}  # a plain model needs no plugin
+    return load_recipe(run / RECIPE_FILE, without_losses).data.model_dump()
