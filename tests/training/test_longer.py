@@ -81,15 +81,16 @@ FIRST_IS_BEST |= {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "l
 
 
 @pytest.mark.parametrize(
-    ("length", "steps"),
+    ("length", "steps", "count"),
     [
-        ({"max_steps": -1, "num_train_epochs": 0.3}, 2),
-        ({"max_steps": 2, "per_device_train_batch_size": 7, "dataloader_drop_last": True}, 2),
-        ({"max_steps": 3, **FIRST_IS_BEST}, 1),
+        ({"max_steps": 2}, 2, 4),
+        ({"max_steps": -1, "num_train_epochs": 0.3}, 2, 4),
+        ({"max_steps": 2, "per_device_train_batch_size": 7, "dataloader_drop_last": True}, 2, 9),
+        ({"max_steps": 3, **FIRST_IS_BEST}, 1, 2),
     ],
-    ids=["part of an epoch", "dropped rows", "an earlier best model"],
+    ids=["two steps", "part of an epoch", "dropped rows", "an earlier best model"],
 )
-def test_a_run_counts_only_the_rows_that_its_model_has_trained_on(tiny_recipe, monkeypatch, length, steps):
+def test_a_run_counts_only_the_rows_that_its_model_has_trained_on(tiny_recipe, monkeypatch, length, steps, count):
     Path("a.csv").write_text("prompt,completion\n" + "".join(f"{'7' * size} =,1\n" for size in range(1, 13)))
     Path("b.csv").write_text("prompt,completion\n1 =,1\n")
     settings = {"data.file": "a.csv", "eval.file": "b.csv", "training.per_device_train_batch_size": 2}
@@ -99,7 +100,7 @@ def test_a_run_counts_only_the_rows_that_its_model_has_trained_on(tiny_recipe, m
     run = numvalue.train(tiny_recipe, overrides=settings | {f"training.{key}": each for key, each in length.items()})
 
     seen = {run.tokenizer.decode(row).count("7") for batch in batches[:steps] for row in batch["input_ids"]}
-    assert run.results["trained_lengths"] == sorted(seen) and 0 < len(seen) < 12
+    assert run.results["trained_lengths"] == sorted(seen) and len(seen) == count
 
 
 def test_only_aligned_tasks_go_past_their_official_lengths(tiny_recipe):
