@@ -28,9 +28,14 @@ def load_with_examples(
     if examples is None:
         logger.info("Scoring the run's own test set." if own.is_file() else "Scoring NUPA's test split.")
         examples = numvalue.data.read(own) if own.is_file() else numvalue.data.nupa.generate()
-    if trained.get("chat") or getattr(model.config, "chat", False) if chat is None else chat:
+    if asks_in_chat(model.config, trained) if chat is None else chat:
         examples = list(map(as_chat, examples))
     return examples, model, tokenizer
+
+
+def asks_in_chat(config: Any, trained: dict[str, Any]) -> bool:
+    """Whether a command's prompts are a user's turns by default: by a calculator's config, or by `trained_on`."""
+    return bool(getattr(config, "chat", False) or trained.get("chat"))
 
 
 def _read(path: Path, trained: dict[str, Any], **asked: str | None) -> list[Example]:

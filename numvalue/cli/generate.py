@@ -41,14 +41,14 @@ def command(
 ) -> None:
     """Print what a model writes after a prompt."""
     from numvalue.calculator.configuration import CalculatorConfig
-    from numvalue.cli.examples import trained_on
+    from numvalue.cli.examples import asks_in_chat, trained_on
     from numvalue.pretrained import load_config
 
     one_process("generate")
     model, tokenizer = load(run, calculator=calculator)
     config = model.config if calculator else load_config(run)
     calculates = isinstance(config, CalculatorConfig)
-    as_turn = chat or (not no_chat and (getattr(config, "chat", False) or trained_on(Path(run)).get("chat")))
+    as_turn = chat or (not no_chat and asks_in_chat(config, trained_on(Path(run))))
     asked, budget = [{"role": "user", "content": prompt}] if as_turn else prompt, max_new_tokens
     if calculates and getattr(context.get_parameter_source("max_new_tokens"), "name", "") == "DEFAULT":
         budget = 128 + 4 * len(prompt)  # for the operands and their product

@@ -120,9 +120,9 @@ def run_recipe(
         else:
             step = start.step
             trainer.rotate(best := start.best(folder))
-        reached = trainer.batches.reached(step)
+        saved_step = step
         if trainer.ends_with_best and best:
-            reached = trainer.batches.reached(checkpoints.step_of(Path(best)))
+            saved_step = checkpoints.step_of(Path(best))
             model = model.cpu()  # to make room on the device
             model = reopen(settings, Path(best))[0]
         model.to(arguments.device)
@@ -134,7 +134,8 @@ def run_recipe(
         interrupts.stop_deferring()
 
         with trainer.accelerator.autocast():
-            results = job.score(model, tokenizer, size := arguments.per_device_eval_batch_size, folder, reached)
+            size = arguments.per_device_eval_batch_size
+            results = job.score(model, tokenizer, size, folder, trainer.batches.reached(saved_step))
             if settings.backbone.pretrained and not in_study:
                 compared = before.compare(job, model, tokenizer, size, tested=results is not None)
                 if results is None:

@@ -8,7 +8,6 @@ from transformers import AutoTokenizer, PreTrainedConfig
 
 import numvalue
 from numvalue import NumValueError
-from numvalue.cli import main
 from numvalue.data import Example, read
 from numvalue.inference.rows import encode
 from numvalue.tokenization.tokenizer import add_number_rule
@@ -146,7 +145,7 @@ def test_a_bad_conversation_is_refused_by_its_line(tmp_path, record, message):
         read(tmp_path / "a.jsonl")
 
 
-def test_a_recipe_learns_conversations_and_the_commands_answer_them(tiny_recipe, base_tokenizer, tmp_path, capsys):
+def test_a_recipe_learns_conversations_and_the_commands_answer_them(tiny_recipe, base_tokenizer, tmp_path, cli):
     chatty(base_tokenizer).save_pretrained("tokenizer")
     records = [{"messages": MESSAGES}, {"question": "3 + 4?", "answer": "#### 7"}]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -172,14 +171,6 @@ def test_a_recipe_learns_conversations_and_the_commands_answer_them(tiny_recipe,
         (["generate", "run", "3 + 4?", "--chat"], "#### 7\n"),
         (["generate", "run", "3 + 4?"], "#### 7\n"),
     ]:
-        capsys.readouterr()
-        with pytest.raises(SystemExit):
-            main(arguments)
-        assert expected in capsys.readouterr().out
-    with pytest.raises(SystemExit):
-        main(["generate", "run", "3 + 4?", "--no-chat"])
-    assert (
-        capsys.readouterr().out.strip()
-        == numvalue.complete(run.model, run.tokenizer, ["3 + 4?"])[0].strip()
-        != "#### 7"
-    )
+        assert expected in cli(*arguments).out
+    bare = numvalue.complete(run.model, run.tokenizer, ["3 + 4?"])[0].strip()
+    assert cli("generate", "run", "3 + 4?", "--no-chat").out.strip() == bare != "#### 7"
